@@ -1,13 +1,11 @@
 //! Accepting connections, and the limits on their number and their life.
 
 use std::convert::Infallible;
-use std::future::poll_fn;
 use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::task::Poll;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
@@ -22,6 +20,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::body::Body;
 
+use super::cork::Corked;
 use crate::auth::Peer;
 use crate::error::SetupError;
 use crate::transport::Router;
@@ -152,7 +151,8 @@ impl Listening {
             .timer(TokioTimer::new())
             .keep_alive_interval(PING_EVERY)
             .max_concurrent_streams(STREAMS_PER_CONNECTION);
-        let mut connection = pin!(http.serve_connection(TokioIo::new(stream), service));
+        let socket = Corked::new(stream);
+        let mut connection = pin!(http.serve_connection(TokioIo::new(socket.clone()), service));
 
         // hyper's own timeout starts only once it knows the connection to be HTTP/1.
         let is_used = || used.load(Ordering::Relaxed);
@@ -168,32 +168,15 @@ impl Listening {
         // Each call in progress holds a share.
         let is_busy = || Arc::strong_count(&shared) > 2;
         tokio::select! {
-            result = after_others(connection.as_mut(), is_busy) => return ended(result),
+            result = socket.drive(connection.as_mut(), is_busy) => return ended(result),
             () = closing.cancelled() => {}
             () = unused_after(self.read_timeout) => {}
             Some(()) = OptionFuture::from(age) => {}
         }
         connection.as_mut().graceful_shutdown();
         tokio::select! {
-            result = connection => ended(result),
+            result = socket.drive(connection, is_busy) => ended(result),
             () = unused_after(LINGER) => {}
         }
     }
-}
-
-/// Sends a busy connection to the back of the run queue whenever it is woken, so that the answers
-/// that are ready by then share one write.
-fn after_others<F: Future>(
-    mut connection: Pin<&mut F>,
-    is_busy: impl Fn() -> bool,
-) -> impl Future<Output = F::Output> {
-    let mut yielded = false;
-    poll_fn(move |context| {
-        yielded = !yielded && is_busy();
-        if yielded {
-            context.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        connection.as_mut().poll(context)
-    })
 }

@@ -3,6 +3,7 @@
 mod agent;
 mod assemble;
 mod builder;
+mod cork;
 mod listener;
 #[cfg(feature = "tls")]
 mod tls;
