@@ -56,6 +56,11 @@ impl Run {
         self.events.get(usize::try_from(seq - self.first).ok()?)
     }
 
+    /// Leaves an empty event in its place.
+    pub(crate) fn take(&mut self, seq: i64) -> Option<Event> {
+        self.events.get_mut(usize::try_from(seq - self.first).ok()?).map(std::mem::take)
+    }
+
     /// The encoding of a run of `events`, without owning them.
     pub(crate) fn encode_slice(first: i64, events: &[Event]) -> Vec<u8> {
         use prost::encoding::{int64, message};

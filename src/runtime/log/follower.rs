@@ -60,8 +60,11 @@ impl Follower {
 
     /// The next event, if it is at hand.
     pub(crate) fn ready(&mut self) -> Option<Event> {
-        let run = self.at_hand.front()?;
-        let event = run.get(self.cursor + 1)?.clone();
+        let run = self.at_hand.front_mut()?;
+        let event = match Arc::get_mut(run) {
+            Some(ours) => ours.take(self.cursor + 1)?,
+            None => run.get(self.cursor + 1)?.clone(),
+        };
         self.cursor += 1;
         if self.cursor == run.last() {
             self.at_hand.pop_front();
