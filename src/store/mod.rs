@@ -59,6 +59,11 @@ pub(crate) trait Store: Send + Sync {
     /// Who this process is, as the owner of tasks and webhooks.
     fn replica(&self) -> Replica;
 
+    /// A UUIDv7. A store takes no task under an id from elsewhere.
+    fn new_task_id(&self) -> Uuid {
+        Uuid::now_v7()
+    }
+
     /// What a store needs only when several replicas share it.
     fn shared(&self) -> Option<&dyn Shared> {
         None
@@ -66,7 +71,12 @@ pub(crate) trait Store: Send + Sync {
 
     /// Makes a batch durable, and returns the tasks whose writes lost to another: their base is
     /// stale, or their receipt is taken. Committing the same batch again changes nothing.
-    async fn commit(&self, batch: &std::sync::Arc<Batch>) -> StoreResult<Vec<Uuid>>;
+    async fn commit(&self, batch: &Batch) -> StoreResult<Vec<Uuid>>;
+
+    /// Whether [`commit`](Self::commit) holds up its caller's thread until it is done.
+    fn commit_blocks(&self) -> bool {
+        false
+    }
 
     async fn head(&self, task: Uuid) -> StoreResult<Option<Head>>;
 

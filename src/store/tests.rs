@@ -1,7 +1,5 @@
 //! One suite for every back end, and the records that it is written with.
 
-use std::sync::Arc;
-
 use uuid::Uuid;
 
 use super::*;
@@ -87,8 +85,9 @@ fn write(head: Head, base: Option<Base>) -> Write {
 
 /// A new task with one row and no owner.
 fn create(state: TaskState, stamp: i64) -> Write {
+    static KEYS: super::sqlite::Keys = super::sqlite::Keys::after(0);
     let head = Head {
-        id: Uuid::now_v7(),
+        id: KEYS.next_id(),
         scope: scope("", "alice"),
         context_id: "talk".into(),
         at: Position { state, stamp, seq: 1, size: 10 },
@@ -120,8 +119,8 @@ fn receipt(key: &str, task: Uuid, stamp: i64) -> Receipt {
     Receipt { key: key.into(), task, after: 3, stamp }
 }
 
-fn batch(writes: impl IntoIterator<Item = Write>) -> Arc<Batch> {
-    Arc::new(Batch { writes: writes.into_iter().collect(), cursors: Vec::new() })
+fn batch(writes: impl IntoIterator<Item = Write>) -> Batch {
+    Batch { writes: writes.into_iter().collect(), cursors: Vec::new() }
 }
 
 fn whole(task: Uuid) -> Span {
@@ -162,7 +161,7 @@ impl dyn Store {
 
     async fn move_cursor(&self, key: &HookKey, seq: i64, finished: bool) {
         let cursors = vec![Cursor { key: key.clone(), seq, finished }];
-        self.commit(&Arc::new(Batch { writes: Vec::new(), cursors })).await.unwrap();
+        self.commit(&Batch { writes: Vec::new(), cursors }).await.unwrap();
     }
 
     /// The bodies of a span that one read must cover.

@@ -8,7 +8,9 @@ use std::time::Duration;
 use metrics::histogram;
 use parking_lot::Mutex;
 use prost::Message as _;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -57,6 +59,11 @@ impl Queue {
         !waiting.closed
     }
 
+    fn is_empty(&self) -> bool {
+        let waiting = self.waiting.lock();
+        waiting.pens.is_empty() && waiting.cursors.is_empty()
+    }
+
     pub(super) fn close(&self) -> Vec<Arc<Pen>> {
         let mut waiting = self.waiting.lock();
         waiting.closed = true;
@@ -101,25 +108,33 @@ impl Log {
     /// Commits until `stop`, and then until nothing is queued. A batch that a reachable store
     /// refuses for all of `patience` is dropped, so that it cannot block the server for good.
     pub(crate) async fn write(self: Arc<Self>, patience: Duration, stop: CancellationToken) {
-        let (seconds, tasks) =
-            (histogram!("a2ad_commit_seconds"), histogram!("a2ad_commit_batch_size"));
         loop {
-            let (batch, promises) = self.gather();
-            if batch.writes.is_empty() && batch.cursors.is_empty() {
+            if self.queue.is_empty() {
                 tokio::select! {
                     biased;
                     () = self.queue.filled.notified() => continue,
                     () = stop.cancelled() => return,
                 }
             }
-            let (batch, started) = (Arc::new(batch), Instant::now());
+            let work = self.clone().empty_queue(patience);
+            if self.store.commit_blocks() { on_own_thread(work).await } else { work.await }
+        }
+    }
+
+    async fn empty_queue(self: Arc<Self>, patience: Duration) {
+        loop {
+            let (batch, promises) = self.gather();
+            if batch.writes.is_empty() && batch.cursors.is_empty() {
+                return;
+            }
+            let started = Instant::now();
             let Some(lost) = self.commit(&batch, patience).await else {
                 promises.iter().for_each(|promise| promise.pen.lose());
                 self.doubt();
                 continue;
             };
-            seconds.record(started.elapsed());
-            tasks.record(batch.writes.len() as f64);
+            histogram!("a2ad_commit_seconds").record(started.elapsed());
+            histogram!("a2ad_commit_batch_size").record(batch.writes.len() as f64);
             for (write, promise) in batch.writes.iter().zip(promises) {
                 if lost.contains(&write.head.id) {
                     promise.pen.lose()
@@ -165,7 +180,7 @@ impl Log {
         (Batch { writes, cursors }, promises)
     }
 
-    async fn commit(&self, batch: &Arc<Batch>, patience: Duration) -> Option<Vec<Uuid>> {
+    async fn commit(&self, batch: &Batch, patience: Duration) -> Option<Vec<Uuid>> {
         let mut refused_since = None;
         let outcome = loop {
             let cause = match self.store.commit(batch).await {
@@ -204,6 +219,17 @@ impl Log {
             // Nobody listens during shutdown, and then the next owner delivers it.
             let _ = self.hooks_due.send(hook.key.clone());
         }
+    }
+}
+
+/// Runs `work` where it may block, so that one commit follows another without waiting for a turn
+/// on the runtime's busy threads. Dropping this future drops `work` when it next waits.
+async fn on_own_thread(work: impl Future<Output = ()> + Send + 'static) {
+    let (runtime, dropped) = (Handle::current(), CancellationToken::new());
+    let _guard = dropped.clone().drop_guard();
+    let thread = spawn_blocking(move || runtime.block_on(dropped.run_until_cancelled(work)));
+    if let Err(cause) = thread.await {
+        tracing::error!(%cause, "the writer's thread failed");
     }
 }
 

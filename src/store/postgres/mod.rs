@@ -9,7 +9,6 @@ mod replicas;
 mod setup;
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tonic::async_trait;
@@ -79,7 +78,7 @@ impl Store for Postgres {
         Some(self)
     }
 
-    async fn commit(&self, batch: &Arc<Batch>) -> StoreResult<Vec<Uuid>> {
+    async fn commit(&self, batch: &Batch) -> StoreResult<Vec<Uuid>> {
         self.commit_cursors(&batch.cursors).await?;
         self.commit_writes(&batch.writes).await
     }

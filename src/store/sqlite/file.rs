@@ -57,8 +57,6 @@ pub(super) fn prepare(mut connection: Connection) -> StoreResult<Connection> {
         "PRAGMA journal_mode = WAL;
          PRAGMA synchronous = FULL;
          PRAGMA fullfsync = ON;
-         PRAGMA cache_size = -16384;
-         PRAGMA wal_autocheckpoint = 4096;
          PRAGMA journal_size_limit = 67108864;",
     )?;
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;

@@ -1,6 +1,7 @@
 //! SQLite: one writing connection, and readers that never wait for it.
 
 mod file;
+mod keys;
 mod read;
 mod write;
 
@@ -16,6 +17,7 @@ use tonic::async_trait;
 use uuid::Uuid;
 
 pub(super) use file::backup;
+pub(super) use keys::Keys;
 
 use super::*;
 
@@ -26,6 +28,7 @@ pub(super) struct Sqlite {
     database: Arc<Database>,
     long_reads: Arc<Semaphore>,
     replica: Replica,
+    keys: Keys,
 }
 
 /// Fields drop in order: the writer closes last and so tidies the WAL, and then the lock goes.
@@ -45,24 +48,33 @@ impl Database {
         self.idle_readers.lock().push(connection);
         Ok(answer)
     }
+
+    fn write<T>(&self, change: impl FnOnce(&Connection) -> rusqlite::Result<T>) -> StoreResult<T> {
+        let mut writer = self.writer.lock();
+        let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let answer = change(&transaction)?;
+        transaction.commit()?;
+        Ok(answer)
+    }
 }
 
 impl Sqlite {
     pub(super) fn open(path: &Path) -> StoreResult<Self> {
         let path = std::path::absolute(path)?;
         let lock = file::lock(&path)?;
-        Ok(Self::new(file::writer(&path)?, Some((path, lock))))
+        Self::new(file::writer(&path)?, Some((path, lock)))
     }
 
     pub(super) fn in_memory() -> StoreResult<Self> {
-        Ok(Self::new(file::prepare(Connection::open_in_memory()?)?, None))
+        Self::new(file::prepare(Connection::open_in_memory()?)?, None)
     }
 
-    fn new(writer: Connection, file: Option<(PathBuf, File)>) -> Self {
+    fn new(writer: Connection, file: Option<(PathBuf, File)>) -> StoreResult<Self> {
+        let keys = Keys::after(read::last_key(&writer)?);
         let database =
             Database { idle_readers: Mutex::default(), writer: Mutex::new(writer), file };
         let long_reads = Arc::new(Semaphore::new(LONG_READS));
-        Self { database: Arc::new(database), long_reads, replica: Replica::random() }
+        Ok(Self { database: Arc::new(database), long_reads, replica: Replica::random(), keys })
     }
 
     /// Reads a few pages on the caller's thread, which is quicker than handing the job to another.
@@ -84,14 +96,7 @@ impl Sqlite {
         change: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> StoreResult<T> {
         let database = self.database.clone();
-        spawn_blocking(move || {
-            let mut writer = database.writer.lock();
-            let transaction = writer.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            let answer = change(&transaction)?;
-            transaction.commit()?;
-            Ok(answer)
-        })
-        .await?
+        spawn_blocking(move || database.write(change)).await?
     }
 }
 
@@ -101,9 +106,16 @@ impl Store for Sqlite {
         self.replica
     }
 
-    async fn commit(&self, batch: &Arc<Batch>) -> StoreResult<Vec<Uuid>> {
-        let batch = batch.clone();
-        self.write(move |db| write::commit(db, &batch)).await
+    fn new_task_id(&self) -> Uuid {
+        self.keys.next_id()
+    }
+
+    async fn commit(&self, batch: &Batch) -> StoreResult<Vec<Uuid>> {
+        self.database.write(|db| write::commit(db, batch))
+    }
+
+    fn commit_blocks(&self) -> bool {
+        true
     }
 
     async fn head(&self, task: Uuid) -> StoreResult<Option<Head>> {

@@ -1,17 +1,34 @@
 //! The queries that only read.
 
-use rusqlite::{Connection, OptionalExtension, Params, Result, params};
+use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
+use rusqlite::{Connection, OptionalExtension, Params, Result, ToSql, params};
 use uuid::Uuid;
 
+use super::keys::key;
 use crate::proto::TaskState;
 use crate::store::*;
 use crate::task::Position;
 
+/// One text, since a tenant's name has no slash. It is never empty: on some processors SQLite
+/// takes many times as long to compare an empty parameter.
+impl ToSql for Scope {
+    fn to_sql(&self, place: Assign<'_>) -> Result<()> {
+        [&self.tenant, "/", &self.caller].concat().to_sql(place)
+    }
+}
+
+impl FromSql for Scope {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        let (tenant, caller) = value.as_str()?.split_once('/').ok_or(FromSqlError::InvalidType)?;
+        Ok(Self { tenant: tenant.into(), caller: caller.into() })
+    }
+}
+
 /// Reads a whole row of `tasks`.
 pub(super) fn to_head(row: &rusqlite::Row<'_>) -> Result<Head> {
     Ok(Head {
-        id: Uuid::from_bytes(row.get(0)?),
-        scope: Scope { tenant: row.get(1)?, caller: row.get(2)? },
+        id: Uuid::from_bytes(row.get(1)?),
+        scope: row.get(2)?,
         context_id: row.get(3)?,
         at: Position {
             state: state_from(row.get(4)?),
@@ -48,26 +65,46 @@ pub(super) fn listed(numbers: &[i32]) -> String {
     numbers.iter().map(i32::to_string).collect::<Vec<_>>().join(", ")
 }
 
-const HEAD: &str = "SELECT * FROM tasks WHERE id = ?1";
-
-pub(super) fn head(db: &Connection, task: Uuid) -> Result<Option<Head>> {
-    db.prepare_cached(HEAD)?.query_row([task.as_bytes()], to_head).optional()
+/// Whatever `read` asks meanwhile is answered from the same moment, under the same file lock.
+fn with_task<T>(
+    db: &Connection,
+    task: Uuid,
+    read: impl FnOnce(&rusqlite::Row<'_>) -> Result<T>,
+) -> Result<Option<T>> {
+    db.prepare_cached("SELECT * FROM tasks WHERE key = ?1 AND id = ?2")?
+        .query_row(params![key(task), task.as_bytes()], read)
+        .optional()
 }
 
-/// The log is read while the head's statement is still open, and so under the same file lock.
+pub(super) fn head(db: &Connection, task: Uuid) -> Result<Option<Head>> {
+    with_task(db, task, to_head)
+}
+
 pub(super) fn head_and_short_log(
     db: &Connection,
     task: Uuid,
 ) -> Result<Option<(Head, Option<Rows>)>> {
-    let with_log = |row: &rusqlite::Row<'_>| {
+    with_task(db, task, |row| {
         let head = to_head(row)?;
         let span = Span::whole(&head, true);
-        Ok((head, span.short.then(|| rows(db, span)).transpose()?))
-    };
-    db.prepare_cached(HEAD)?.query_row([task.as_bytes()], with_log).optional()
+        Ok((head, span.short.then(|| log(db, row, span)).transpose()?))
+    })
 }
 
 pub(super) fn rows(db: &Connection, span: Span) -> Result<Rows> {
+    Ok(with_task(db, span.task, |row| log(db, row, span))?.unwrap_or_default())
+}
+
+fn log(db: &Connection, task: &rusqlite::Row<'_>, span: Span) -> Result<Rows> {
+    let mut rows = Rows::default();
+    if let Some(seq) = task.get::<_, Option<i64>>(11)? {
+        if span.after < seq && seq <= span.until {
+            rows.bodies.push(task.get(12)?);
+        }
+        if seq >= span.until {
+            return Ok(rows);
+        }
+    }
     let mut statement = db.prepare_cached(
         "SELECT seq, body FROM events WHERE task = ?1 AND bulk = 0 AND seq > ?2 AND seq <= ?3
          UNION ALL
@@ -76,7 +113,7 @@ pub(super) fn rows(db: &Connection, span: Span) -> Result<Rows> {
     )?;
     let mut found =
         statement.query(params![span.task.as_bytes(), span.after, span.until, span.with_bulk])?;
-    let (mut rows, mut bytes) = (Rows::default(), 0);
+    let mut bytes = 0;
     while !rows.cut
         && let Some(row) = found.next()?
     {
@@ -88,26 +125,28 @@ pub(super) fn rows(db: &Connection, span: Span) -> Result<Rows> {
     Ok(rows)
 }
 
+pub(super) fn last_key(db: &Connection) -> Result<i64> {
+    db.query_row("SELECT coalesce(max(key), 0) FROM tasks", [], |row| row.get(0))
+}
+
 pub(super) fn note(db: &Connection, task: Uuid, note: Note) -> Result<Option<Vec<u8>>> {
     db.prepare_cached("SELECT body FROM notes WHERE task = ?1 AND kind = ?2")?
         .query_row(params![task.as_bytes(), note as i32], |row| row.get(0))
         .optional()
 }
 
-/// The index ranges that hold a filter's tasks, each in list order. They take the tenant, the
-/// caller, the context and the earliest stamp as ?1 to ?4.
+/// The index ranges that hold a filter's tasks, each in list order. They take the scope, the
+/// context and the earliest stamp as ?1 to ?3.
 fn ranges(filter: &Filter) -> Vec<String> {
     let range = |index: &str, condition: String| {
-        format!(
-            "FROM tasks INDEXED BY {index} WHERE tenant = ?1 AND caller = ?2 AND {condition} AND stamp >= ?4"
-        )
+        format!("FROM tasks INDEXED BY {index} WHERE scope = ?1 AND {condition} AND stamp >= ?3")
     };
     let states = filter.states();
     match filter.context_id {
         Some(_) => {
             vec![range(
                 "tasks_by_context",
-                format!("context = ?3 AND state IN ({})", listed(&states)),
+                format!("context = ?2 AND state IN ({})", listed(&states)),
             )]
         }
         None => {
@@ -122,21 +161,13 @@ pub(super) fn list(
     place: Place,
     limit: i64,
 ) -> Result<Vec<Head>> {
-    let page = |range| format!("SELECT * {range} AND (stamp, id) < (?5, ?6)");
+    let page = |range| format!("SELECT * {range} AND (stamp, key) < (?4, ?5)");
     let pages: Vec<_> = ranges(filter).into_iter().map(page).collect();
     // A bare parameter as the limit would make SQLite plan the statement again on every call.
-    let sql = format!("{} ORDER BY stamp DESC, id DESC LIMIT +?7", pages.join(" UNION ALL "));
+    let sql = format!("{} ORDER BY stamp DESC, key DESC LIMIT +?6", pages.join(" UNION ALL "));
     let Filter { scope, context_id, since, .. } = filter;
     let since = since.unwrap_or(i64::MIN);
-    let values = params![
-        scope.tenant,
-        scope.caller,
-        context_id,
-        since,
-        place.stamp,
-        place.id.as_bytes(),
-        limit
-    ];
+    let values = params![scope, context_id, since, place.stamp, key(place.id), limit];
     all(db, &sql, values, to_head)
 }
 
@@ -145,15 +176,13 @@ pub(super) fn count(db: &Connection, filter: &Filter) -> Result<i64> {
     if context_id.is_none() && since.is_none() {
         let states = listed(&filter.states());
         let sql = format!(
-            "SELECT coalesce(sum(n), 0) FROM counts WHERE tenant = ?1 AND caller = ?2 AND state IN ({states})"
+            "SELECT coalesce(sum(n), 0) FROM counts WHERE scope = ?1 AND state IN ({states})"
         );
-        return db
-            .prepare_cached(&sql)?
-            .query_row([&scope.tenant, &scope.caller], |row| row.get(0));
+        return db.prepare_cached(&sql)?.query_row([scope], |row| row.get(0));
     }
     let counts: Vec<_> =
         ranges(filter).iter().map(|range| format!("(SELECT count(*) {range})")).collect();
-    let values = params![scope.tenant, scope.caller, context_id, since.unwrap_or(i64::MIN)];
+    let values = params![scope, context_id, since.unwrap_or(i64::MIN)];
     db.prepare_cached(&format!("SELECT {}", counts.join(" + ")))?
         .query_row(values, |row| row.get(0))
 }

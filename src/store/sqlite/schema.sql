@@ -1,22 +1,25 @@
 -- Format 1. The records in ../records.rs say what each column means.
 
 CREATE TABLE tasks (
-    id      BLOB PRIMARY KEY,
-    tenant  TEXT NOT NULL,
-    caller  TEXT NOT NULL,
-    context TEXT NOT NULL,
-    state   INTEGER NOT NULL,
-    stamp   INTEGER NOT NULL,
-    seq     INTEGER NOT NULL,
-    size    INTEGER NOT NULL,
-    attempt INTEGER NOT NULL,
-    owner   INTEGER,
-    version INTEGER NOT NULL
-) STRICT, WITHOUT ROWID;
+    key         INTEGER PRIMARY KEY, -- part of the id: see keys.rs
+    id          BLOB NOT NULL,
+    scope       TEXT NOT NULL,       -- tenant/caller
+    context     TEXT NOT NULL,
+    state       INTEGER NOT NULL,
+    stamp       INTEGER NOT NULL,
+    seq         INTEGER NOT NULL,
+    size        INTEGER NOT NULL,
+    attempt     INTEGER NOT NULL,
+    owner       INTEGER,
+    version     INTEGER NOT NULL,
+    -- The log's first row is here if it is small, so a quick task has nothing in `events`.
+    opening_seq INTEGER,
+    opening     BLOB
+) STRICT;
 
 -- An unfiltered list merges the eight states, which saves a third index on every write.
-CREATE INDEX tasks_by_state ON tasks (tenant, caller, state, stamp, id);
-CREATE INDEX tasks_by_context ON tasks (context, tenant, caller, stamp, id, state);
+CREATE INDEX tasks_by_state ON tasks (scope, state, stamp);
+CREATE INDEX tasks_by_context ON tasks (context, scope, stamp, key, state);
 CREATE INDEX tasks_by_owner ON tasks (owner) WHERE owner IS NOT NULL;
 
 -- Tables with large values keep their rowid, so that a seek never reads a value.
@@ -58,9 +61,8 @@ CREATE INDEX receipts_by_stamp ON receipts (stamp);
 
 -- Keeps a list's exact total from costing more as tasks pile up.
 CREATE TABLE counts (
-    tenant TEXT NOT NULL,
-    caller TEXT NOT NULL,
-    state  INTEGER NOT NULL,
-    n      INTEGER NOT NULL,
-    PRIMARY KEY (tenant, caller, state)
+    scope TEXT NOT NULL,
+    state INTEGER NOT NULL,
+    n     INTEGER NOT NULL,
+    PRIMARY KEY (scope, state)
 ) STRICT, WITHOUT ROWID;

@@ -5,9 +5,13 @@ use std::collections::HashMap;
 use rusqlite::{Connection, Params, Result, params};
 use uuid::Uuid;
 
+use super::keys::key;
 use super::read::{self, all, listed, to_head, to_hook_key};
 use crate::proto::TaskState;
 use crate::store::*;
+
+/// The largest row of a log that fits on one page with its head.
+const OPENING_BYTES: usize = 3 << 10;
 
 fn run(db: &Connection, sql: &str, params: impl Params) -> Result<usize> {
     db.prepare_cached(sql)?.execute(params)
@@ -24,9 +28,8 @@ impl<'a> Tally<'a> {
 
     fn save(self, db: &Connection) -> Result<()> {
         for ((scope, state), n) in self.0.into_iter().filter(|(_, n)| *n != 0) {
-            let sql =
-                "INSERT INTO counts VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET n = n + ?4";
-            run(db, sql, params![scope.tenant, scope.caller, state as i32, n])?;
+            let sql = "INSERT INTO counts VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET n = n + ?3";
+            run(db, sql, params![scope, state as i32, n])?;
         }
         Ok(())
     }
@@ -36,8 +39,9 @@ pub(super) fn commit(db: &Connection, batch: &Batch) -> Result<Vec<Uuid>> {
     let (mut lost, mut tally) = (Vec::new(), Tally::default());
     for write in &batch.writes {
         let head = &write.head;
-        if put_head(db, write)? {
-            put_rest(db, write)?;
+        let (opening, rows) = split_opening(write);
+        if put_head(db, write, opening)? {
+            put_rest(db, write, rows)?;
             tally.add(&head.scope, head.at.state, 1);
             write.base.inspect(|base| tally.add(&head.scope, base.state, -1));
         } else if read::head(db, head.id)?.is_none_or(|stored| stored.version != head.version) {
@@ -53,34 +57,47 @@ pub(super) fn commit(db: &Connection, batch: &Batch) -> Result<Vec<Uuid>> {
     Ok(lost)
 }
 
+/// The row that goes with the head, and those that go into `events`.
+fn split_opening(write: &Write) -> (Option<&Row>, &[Row]) {
+    match &write.rows[..] {
+        [first, rest @ ..]
+            if write.base.is_none() && !first.bulk && first.body.len() <= OPENING_BYTES =>
+        {
+            (Some(first), rest)
+        }
+        rows => (None, rows),
+    }
+}
+
 /// Stores the head unless the write has lost, and says which.
-fn put_head(db: &Connection, write: &Write) -> Result<bool> {
+fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<bool> {
     if let Some(receipt) = &write.receipt
         && read::receipt(db, &receipt.key)?.is_some()
     {
         return Ok(false);
     }
     let Head { id, scope, context_id, at, attempt, owner, version } = &write.head;
-    let (id, state, owner) = (id.as_bytes(), at.state as i32, owner.map(|owner| owner.0));
+    let (key, state, owner) = (key(*id), at.state as i32, owner.map(|owner| owner.0));
+    let (opening_seq, opening) = opening.map(|row| (row.seq, &row.body)).unzip();
     let changed = match write.base {
         None => run(
             db,
-            "INSERT OR IGNORE INTO tasks VALUES (?1, ?9, ?10, ?11, ?2, ?3, ?4, ?5, ?6, ?7, ?8)",
-            params![id, state, at.stamp, at.seq, at.size, attempt, owner, version.0, scope.tenant, scope.caller, context_id],
+            "INSERT OR IGNORE INTO tasks VALUES (?1, ?9, ?10, ?11, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?12, ?13)",
+            params![key, state, at.stamp, at.seq, at.size, attempt, owner, version.0, id.as_bytes(), scope, context_id, opening_seq, opening],
         ),
         Some(base) => run(
             db,
             "UPDATE tasks SET state = ?2, stamp = ?3, seq = ?4, size = ?5, attempt = ?6, owner = ?7, version = ?8
-             WHERE id = ?1 AND version = ?9",
-            params![id, state, at.stamp, at.seq, at.size, attempt, owner, version.0, base.version.0],
+             WHERE key = ?1 AND version = ?9",
+            params![key, state, at.stamp, at.seq, at.size, attempt, owner, version.0, base.version.0],
         ),
     };
     Ok(changed? == 1)
 }
 
-fn put_rest(db: &Connection, write: &Write) -> Result<()> {
+fn put_rest(db: &Connection, write: &Write, rows: &[Row]) -> Result<()> {
     let task = write.head.id.as_bytes();
-    for Row { seq, bulk, body } in &write.rows {
+    for Row { seq, bulk, body } in rows {
         run(db, "INSERT INTO events VALUES (?1, ?2, ?3, ?4)", params![task, bulk, seq, body])?;
     }
     for (note, body) in
@@ -126,10 +143,10 @@ pub(super) fn delete_hook(db: &Connection, task: Uuid, id: &str) -> Result<()> {
 
 /// The file has one server at a time, so every other owner is gone. `tenants` is a JSON array.
 pub(super) fn claim(db: &Connection, me: Replica, tenants: &str) -> Result<Work> {
-    let tasks = "UPDATE tasks SET owner = ?1, version = ?2 WHERE id IN (
-                     SELECT id FROM (SELECT id, tenant FROM tasks INDEXED BY tasks_by_owner WHERE owner < ?1
-                           UNION ALL SELECT id, tenant FROM tasks INDEXED BY tasks_by_owner WHERE owner > ?1)
-                     WHERE tenant IN (SELECT value FROM json_each(?3)) LIMIT +?4)
+    let tasks = "UPDATE tasks SET owner = ?1, version = ?2 WHERE key IN (
+                     SELECT key FROM (SELECT key, scope FROM tasks INDEXED BY tasks_by_owner WHERE owner < ?1
+                            UNION ALL SELECT key, scope FROM tasks INDEXED BY tasks_by_owner WHERE owner > ?1)
+                     WHERE substr(scope, 1, instr(scope, '/') - 1) IN (SELECT value FROM json_each(?3)) LIMIT +?4)
                  RETURNING *";
     let hooks = "UPDATE hooks SET owner = ?1, version = ?2 WHERE rowid IN (
                      SELECT rowid FROM hooks WHERE owner < ?1 UNION ALL SELECT rowid FROM hooks WHERE owner > ?1
@@ -148,7 +165,7 @@ pub(super) fn sweep(db: &Connection, what: Sweep, stamp: i64, limit: i64) -> Res
         return Ok(run(db, sql, [stamp, limit])? as i64);
     }
     let sql = format!(
-        "SELECT t.* FROM counts c CROSS JOIN tasks t INDEXED BY tasks_by_state USING (tenant, caller, state)
+        "SELECT t.* FROM counts c CROSS JOIN tasks t INDEXED BY tasks_by_state USING (scope, state)
          WHERE c.state IN ({}) AND t.stamp < ?1 AND t.owner IS NULL
            AND NOT EXISTS (SELECT 1 FROM hooks WHERE task = t.id AND owner IS NOT NULL)
          LIMIT +?2",
@@ -156,9 +173,9 @@ pub(super) fn sweep(db: &Connection, what: Sweep, stamp: i64, limit: i64) -> Res
     );
     let (heads, mut tally) = (all(db, &sql, [stamp, limit], to_head)?, Tally::default());
     for head in &heads {
-        for rows in ["tasks WHERE id", "events WHERE task", "notes WHERE task", "hooks WHERE task"]
-        {
-            run(db, &format!("DELETE FROM {rows} = ?1"), [head.id.as_bytes()])?;
+        run(db, "DELETE FROM tasks WHERE key = ?1", [key(head.id)])?;
+        for table in ["events", "notes", "hooks"] {
+            run(db, &format!("DELETE FROM {table} WHERE task = ?1"), [head.id.as_bytes()])?;
         }
         tally.add(&head.scope, head.at.state, -1);
     }

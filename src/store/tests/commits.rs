@@ -67,7 +67,7 @@ async fn a_stale_write_loses_whole_and_spares_its_batch(site: Site) {
     assert_eq!(store.counts().await, [(Working, 1), (Completed, 1)]);
 }
 
-async fn mixed_batch(store: &(dyn Store + 'static)) -> Arc<Batch> {
+async fn mixed_batch(store: &(dyn Store + 'static)) -> Batch {
     let heads = store.put_all([running(store.replica()), running(store.replica())]).await;
     batch([
         advance(&heads[0], Completed),
@@ -165,4 +165,16 @@ async fn the_assignment_goes_with_the_owner_and_the_checkpoint_stays(site: Site)
     assert_eq!(notes().await, ["do b", "at b"]);
     store.put(advance(&head, InputRequired).with(|it| it.head.owner = None)).await;
     assert_eq!(notes().await, ["", "at b"]);
+}
+
+#[tokio::test]
+async fn new_ids_follow_the_stored_ones_when_the_clock_was_set_back() {
+    let site = Site::sqlite();
+    let in_the_year_3000 = Uuid::from_u64_pair(32_503_680_000_000 << 16 | 0x7fff, 1 << 63);
+    site.open().await.put(create(Completed, 1).with(|it| it.head.id = in_the_year_3000)).await;
+    let store = site.open().await;
+    let id = store.new_task_id();
+    assert!(id > in_the_year_3000);
+    store.put(create(Completed, 2).with(|it| it.head.id = id)).await;
+    assert_eq!(store.counts().await, [(Completed, 2)]);
 }

@@ -6,6 +6,8 @@ on_each_back_end! {
     a_span_gives_its_rows_in_order_with_or_without_bulk,
     a_read_is_cut_by_size_but_always_gives_a_row,
     cut_reads_of_many_small_rows_miss_nothing,
+    a_log_reads_the_same_whatever_the_size_of_its_first_row,
+    only_the_whole_id_finds_a_task,
 }
 
 /// A task with a row for each sequence number, bulk flag and body.
@@ -32,6 +34,36 @@ async fn a_span_gives_its_rows_in_order_with_or_without_bulk(site: Site) {
             assert_eq!(store.texts(span).await.join(" "), expected, "{after}..={until}");
         }
         assert!(store.texts(Span { short, ..whole(Uuid::now_v7()) }).await.is_empty());
+    }
+}
+
+async fn a_log_reads_the_same_whatever_the_size_of_its_first_row(site: Site) {
+    let store = site.open().await;
+    for size in [1, 3072, 3073, 9000] {
+        let first = "x".repeat(size);
+        let write = logged([(3, false, first.clone().into())]).with(|it| it.head.at.seq = 3);
+        let head = store.put(write).await;
+        let task = store.put(advance(&head, Completed)).await.id;
+        for (after, until, expected) in [
+            (0, 2, &[][..]),
+            (0, 3, &[&*first]),
+            (2, 4, &[&first, "4"]),
+            (3, 3, &[]),
+            (3, 4, &["4"]),
+        ] {
+            assert_eq!(store.texts(Span { after, until, ..whole(task) }).await, expected);
+        }
+    }
+}
+
+async fn only_the_whole_id_finds_a_task(site: Site) {
+    let store = site.open().await;
+    let task = store.put(create(Completed, 1)).await.id;
+    for bit in 0..128 {
+        let near = Uuid::from_u128(task.as_u128() ^ (1 << bit));
+        assert_eq!(store.head(near).await.unwrap(), None);
+        assert!(store.head_and_short_log(near).await.unwrap().is_none());
+        assert!(store.texts(whole(near)).await.is_empty());
     }
 }
 
