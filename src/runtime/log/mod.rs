@@ -4,6 +4,7 @@
 mod feed;
 mod follower;
 mod pen;
+mod queue;
 mod read;
 mod writer;
 
@@ -50,7 +51,7 @@ pub(crate) struct Log {
     feeds: feed::Feeds,
     /// The one pen that may write each task from here, from its first edit until its last commit.
     pens: Mutex<HashMap<Uuid, Arc<Pen>>>,
-    queue: writer::Queue,
+    queue: queue::Queue,
     last_stamp: AtomicI64,
     in_doubt: AtomicBool,
 }
@@ -69,7 +70,7 @@ impl Log {
             task_size_limit,
             feeds: feed::Feeds::default(),
             pens: Mutex::default(),
-            queue: writer::Queue::default(),
+            queue: queue::Queue::default(),
             last_stamp: AtomicI64::new(0),
             in_doubt: AtomicBool::new(false),
         })

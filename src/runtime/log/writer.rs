@@ -1,15 +1,11 @@
 //! Group commit: whatever is queued, across tasks, in one transaction, without a timer.
 
-use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use metrics::histogram;
-use parking_lot::Mutex;
 use prost::Message as _;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -18,70 +14,20 @@ use uuid::Uuid;
 use super::pen::Taken;
 use super::{Log, Pen, Ticket};
 use crate::error::{Kind, Result};
-use crate::store::{Batch, Cursor, HookKey, Row, Write};
+use crate::store::{Batch, Cursor, Row, Write};
 use crate::task::{Event, Run};
 
 const BATCH_TASKS: usize = 1024;
 const BATCH_BYTES: usize = 8 << 20;
 
-/// With this much queued, agents wait for the writer.
-const CROWDED_BYTES: usize = 32 << 20;
-/// With this much queued, new messages are refused.
-const FULL_BYTES: usize = 128 << 20;
-
 /// A run up to this size is one row. A larger one is split, so that a list can skip its artifacts.
 const MIXED_ROW_BYTES: usize = 4 << 10;
 
+/// How long an idle writer keeps its thread. It cannot do so for good, since a runtime waits for
+/// such threads before it shuts down or advances a paused clock.
+const LINGER: Duration = Duration::from_millis(10);
+
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-
-#[derive(Default)]
-pub(super) struct Queue {
-    waiting: Mutex<Waiting>,
-    bytes: AtomicUsize,
-    filled: Notify,
-}
-
-#[derive(Default)]
-struct Waiting {
-    pens: VecDeque<Arc<Pen>>,
-    cursors: HashMap<HookKey, Cursor>,
-    closed: bool,
-}
-
-impl Queue {
-    /// False once the writer has stopped.
-    pub(super) fn push(&self, pen: &Arc<Pen>) -> bool {
-        let mut waiting = self.waiting.lock();
-        if !waiting.closed {
-            waiting.pens.push_back(pen.clone());
-            self.filled.notify_one();
-        }
-        !waiting.closed
-    }
-
-    fn is_empty(&self) -> bool {
-        let waiting = self.waiting.lock();
-        waiting.pens.is_empty() && waiting.cursors.is_empty()
-    }
-
-    pub(super) fn close(&self) -> Vec<Arc<Pen>> {
-        let mut waiting = self.waiting.lock();
-        waiting.closed = true;
-        waiting.pens.drain(..).collect()
-    }
-
-    pub(super) fn grow(&self, bytes: usize) {
-        self.bytes.fetch_add(bytes, Ordering::Relaxed);
-    }
-
-    pub(super) fn shrink(&self, bytes: usize) {
-        self.bytes.fetch_sub(bytes, Ordering::Relaxed);
-    }
-
-    pub(super) fn is_crowded(&self) -> bool {
-        self.bytes.load(Ordering::Relaxed) > CROWDED_BYTES
-    }
-}
 
 /// What to do for a pen once its write is committed.
 struct Promise {
@@ -92,7 +38,7 @@ struct Promise {
 
 impl Log {
     pub(crate) fn check_room(&self) -> Result<()> {
-        if self.queue.bytes.load(Ordering::Relaxed) < FULL_BYTES {
+        if !self.queue.is_full() {
             return Ok(());
         }
         Err(Kind::TooMany
@@ -101,27 +47,33 @@ impl Log {
 
     /// Stores a webhook's progress with the next commit.
     pub(crate) fn save_cursor(&self, cursor: Cursor) {
-        self.queue.waiting.lock().cursors.insert(cursor.key.clone(), cursor);
-        self.queue.filled.notify_one();
+        self.queue.push_cursor(cursor);
     }
 
     /// Commits until `stop`, and then until nothing is queued. A batch that a reachable store
     /// refuses for all of `patience` is dropped, so that it cannot block the server for good.
     pub(crate) async fn write(self: Arc<Self>, patience: Duration, stop: CancellationToken) {
         loop {
-            if self.queue.is_empty() {
-                tokio::select! {
-                    biased;
-                    () = self.queue.filled.notified() => continue,
-                    () = stop.cancelled() => return,
-                }
+            tokio::select! {
+                biased;
+                () = self.queue.filled() => {}
+                () = stop.cancelled() => return,
             }
-            let work = self.clone().empty_queue(patience);
-            if self.store.commit_blocks() { on_own_thread(work).await } else { work.await }
+            if self.store.commit_blocks() {
+                let log = self.clone();
+                on_own_thread(async move {
+                    while log.queue.fills_within(LINGER) {
+                        log.empty_queue(patience).await;
+                    }
+                })
+                .await;
+            } else {
+                self.empty_queue(patience).await;
+            }
         }
     }
 
-    async fn empty_queue(self: Arc<Self>, patience: Duration) {
+    async fn empty_queue(&self, patience: Duration) {
         loop {
             let (batch, promises) = self.gather();
             if batch.writes.is_empty() && batch.cursors.is_empty() {
@@ -146,11 +98,10 @@ impl Log {
     }
 
     fn gather(&self) -> (Batch, Vec<Promise>) {
-        let cursors = self.queue.waiting.lock().cursors.drain().map(|(_, cursor)| cursor).collect();
         let (mut writes, mut promises, mut bytes) = (Vec::new(), Vec::new(), 0);
         // Taken at once, since a pen that is edited meanwhile rejoins the queue, and a batch may
         // hold only one write for each task.
-        let mut pens = std::mem::take(&mut self.queue.waiting.lock().pens);
+        let (mut pens, cursors) = self.queue.take();
         while writes.len() < BATCH_TASKS
             && bytes < BATCH_BYTES
             && let Some(pen) = pens.pop_front()
@@ -172,11 +123,7 @@ impl Log {
             });
             promises.push(Promise { pen, ticket, run });
         }
-        if !pens.is_empty() {
-            let mut waiting = self.queue.waiting.lock();
-            pens.append(&mut waiting.pens);
-            waiting.pens = pens;
-        }
+        self.queue.put_back(pens);
         (Batch { writes, cursors }, promises)
     }
 

@@ -1,0 +1,110 @@
+//! What waits for the writer, and the limits on it.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use tokio::sync::Notify;
+
+use super::Pen;
+use crate::store::{Cursor, HookKey};
+
+/// With this much queued, agents wait for the writer.
+const CROWDED_BYTES: usize = 32 << 20;
+/// With this much queued, new messages are refused.
+const FULL_BYTES: usize = 128 << 20;
+
+#[derive(Default)]
+pub(super) struct Queue {
+    waiting: Mutex<Waiting>,
+    bytes: AtomicUsize,
+    /// The writer waits on one of these, as a task or as a thread.
+    for_task: Notify,
+    for_thread: Condvar,
+}
+
+#[derive(Default)]
+struct Waiting {
+    pens: VecDeque<Arc<Pen>>,
+    cursors: HashMap<HookKey, Cursor>,
+    closed: bool,
+}
+
+impl Waiting {
+    fn is_empty(&self) -> bool {
+        self.pens.is_empty() && self.cursors.is_empty()
+    }
+}
+
+impl Queue {
+    /// False once the writer has stopped.
+    pub(super) fn push(&self, pen: &Arc<Pen>) -> bool {
+        self.add(|waiting| waiting.pens.push_back(pen.clone()))
+    }
+
+    pub(super) fn push_cursor(&self, cursor: Cursor) {
+        self.add(|waiting| drop(waiting.cursors.insert(cursor.key.clone(), cursor)));
+    }
+
+    fn add(&self, insert: impl FnOnce(&mut Waiting)) -> bool {
+        let mut waiting = self.waiting.lock();
+        if waiting.closed {
+            return false;
+        }
+        insert(&mut waiting);
+        drop(waiting);
+        self.for_thread.notify_one();
+        self.for_task.notify_one();
+        true
+    }
+
+    pub(super) async fn filled(&self) {
+        while self.waiting.lock().is_empty() {
+            self.for_task.notified().await;
+        }
+    }
+
+    /// Blocks the thread meanwhile.
+    pub(super) fn fills_within(&self, time: Duration) -> bool {
+        let mut waiting = self.waiting.lock();
+        self.for_thread.wait_while_for(&mut waiting, |waiting| waiting.is_empty(), time);
+        !waiting.is_empty()
+    }
+
+    pub(super) fn take(&self) -> (VecDeque<Arc<Pen>>, Vec<Cursor>) {
+        let mut waiting = self.waiting.lock();
+        let cursors = waiting.cursors.drain().map(|(_, cursor)| cursor).collect();
+        (std::mem::take(&mut waiting.pens), cursors)
+    }
+
+    /// Returns pens that were taken to the front of the line.
+    pub(super) fn put_back(&self, mut pens: VecDeque<Arc<Pen>>) {
+        let mut waiting = self.waiting.lock();
+        pens.append(&mut waiting.pens);
+        waiting.pens = pens;
+    }
+
+    pub(super) fn close(&self) -> Vec<Arc<Pen>> {
+        let mut waiting = self.waiting.lock();
+        waiting.closed = true;
+        waiting.pens.drain(..).collect()
+    }
+
+    pub(super) fn grow(&self, bytes: usize) {
+        self.bytes.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    pub(super) fn shrink(&self, bytes: usize) {
+        self.bytes.fetch_sub(bytes, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_crowded(&self) -> bool {
+        self.bytes.load(Ordering::Relaxed) > CROWDED_BYTES
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.bytes.load(Ordering::Relaxed) >= FULL_BYTES
+    }
+}
