@@ -6,6 +6,7 @@ use std::future::poll_fn;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll};
 
 use parking_lot::Mutex;
@@ -15,12 +16,24 @@ use crate::error::BoxError;
 
 const BUFFER_BYTES: usize = 64 << 10;
 
-/// A socket that ignores flushes. A clone must [`drive`](Self::drive) whatever writes to it.
-pub(super) struct Corked<S>(Arc<Mutex<BufWriter<S>>>);
+/// A socket that can ignore flushes. A clone must [`drive`](Self::drive) whatever writes to it.
+pub(super) struct Corked<S>(Arc<Shared<S>>);
+
+struct Shared<S> {
+    socket: Mutex<BufWriter<S>>,
+    corked: AtomicBool,
+}
 
 impl<S: AsyncWrite + Unpin> Corked<S> {
     pub(super) fn new(socket: S) -> Self {
-        Self(Arc::new(Mutex::new(BufWriter::with_capacity(BUFFER_BYTES, socket))))
+        let socket = Mutex::new(BufWriter::with_capacity(BUFFER_BYTES, socket));
+        Self(Arc::new(Shared { socket, corked: AtomicBool::new(false) }))
+    }
+
+    /// Ignores flushes from now on. Not for HTTP/1, which takes a flushed answer for a sent one,
+    /// and would time out a client that is still reading it.
+    pub(super) fn cork(&self) {
+        self.0.corked.store(true, Ordering::Relaxed);
     }
 
     /// Runs `connection`, and sends what it has written whenever it has nothing more to do. A busy
@@ -48,7 +61,7 @@ impl<S: AsyncWrite + Unpin> Corked<S> {
 
 impl<S: Unpin> Corked<S> {
     fn with<T>(&self, act: impl FnOnce(Pin<&mut BufWriter<S>>) -> T) -> T {
-        act(Pin::new(&mut *self.0.lock()))
+        act(Pin::new(&mut *self.0.socket.lock()))
     }
 }
 
@@ -89,8 +102,11 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Corked<S> {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.0.corked.load(Ordering::Relaxed) {
+            return Poll::Ready(Ok(()));
+        }
+        self.with(|socket| socket.poll_flush(context))
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -103,11 +119,13 @@ mod tests {
     use std::future::pending;
     use std::pin::pin;
 
+    use futures_util::future::poll_immediate;
     use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, duplex};
 
     use super::*;
 
     async fn write_each(mut socket: Corked<DuplexStream>, answers: &[&[u8]]) -> io::Result<()> {
+        socket.cork();
         for answer in answers {
             socket.write_all(answer).await?;
             socket.flush().await?;
@@ -116,12 +134,20 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn until_it_is_corked_a_flush_waits_for_the_reader() {
+        let (near, _far) = duplex(7);
+        let mut socket = Corked::new(near);
+        socket.write_all(&[1; 300]).await.unwrap();
+        assert!(poll_immediate(socket.flush()).await.is_none());
+    }
+
+    #[tokio::test]
     async fn nothing_is_sent_until_the_connection_has_no_more_to_do() {
         let (near, mut far) = duplex(100);
         let (socket, mut read) = (Corked::new(near), [0; 100]);
         let connection = async {
             write_each(socket.clone(), &[b"one ", b"two"]).await?;
-            assert!(futures_util::future::poll_immediate(far.read(&mut read)).await.is_none());
+            assert!(poll_immediate(far.read(&mut read)).await.is_none());
             Ok(())
         };
         socket.drive(pin!(connection), || true).await.unwrap();

@@ -137,8 +137,12 @@ impl Listening {
         let jitter = RandomState::new().hash_one(peer.remote) as f64 / u64::MAX as f64;
         let age = self.max_age.map(|age| sleep(age.mul_f64(1.0 - jitter / 10.0)));
         let (shared, used) = (Arc::new((router, peer)), AtomicBool::new(false));
+        let socket = Corked::new(stream);
         let service = service_fn(|request: http::Request<Incoming>| {
             used.store(true, Ordering::Relaxed);
+            if request.version() == http::Version::HTTP_2 {
+                socket.cork();
+            }
             let shared = shared.clone();
             // Boxed, so that a long stream does not keep the space that its request needed.
             Box::pin(async move {
@@ -151,7 +155,6 @@ impl Listening {
             .timer(TokioTimer::new())
             .keep_alive_interval(PING_EVERY)
             .max_concurrent_streams(STREAMS_PER_CONNECTION);
-        let socket = Corked::new(stream);
         let mut connection = pin!(http.serve_connection(TokioIo::new(socket.clone()), service));
 
         // hyper's own timeout starts only once it knows the connection to be HTTP/1.
