@@ -164,7 +164,7 @@ impl Log {
         self.feeds.nudge(task, seq);
     }
 
-    /// Fails every follower and pen that is left. The writer must have stopped.
+    /// Fails every follower and pen that is left, and leaves the writer nothing more to commit.
     pub(crate) fn close(&self) {
         self.feeds.close();
         let pens: Vec<_> = self.pens.lock().values().cloned().collect();

@@ -69,7 +69,7 @@ impl Queue {
     /// Blocks the thread meanwhile.
     pub(super) fn fills_within(&self, time: Duration) -> bool {
         let mut waiting = self.waiting.lock();
-        self.for_thread.wait_while_for(&mut waiting, |waiting| waiting.is_empty(), time);
+        self.for_thread.wait_while_for(&mut waiting, |it| it.is_empty() && !it.closed, time);
         !waiting.is_empty()
     }
 
@@ -89,6 +89,8 @@ impl Queue {
     pub(super) fn close(&self) -> Vec<Arc<Pen>> {
         let mut waiting = self.waiting.lock();
         waiting.closed = true;
+        waiting.cursors.clear();
+        self.for_thread.notify_one();
         waiting.pens.drain(..).collect()
     }
 

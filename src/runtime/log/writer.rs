@@ -1,8 +1,10 @@
 //! Group commit: whatever is queued, across tasks, in one transaction, without a timer.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use metrics::histogram;
 use prost::Message as _;
 use tokio::runtime::Handle;
@@ -130,7 +132,9 @@ impl Log {
     async fn commit(&self, batch: &Batch, patience: Duration) -> Option<Vec<Uuid>> {
         let mut refused_since = None;
         let outcome = loop {
-            let cause = match self.store.commit(batch).await {
+            // A panic must not leave the batch's pens waiting for good.
+            let attempt = AssertUnwindSafe(self.store.commit(batch)).catch_unwind().await;
+            let cause = match attempt.unwrap_or_else(|_| Err("the store panicked".into())) {
                 Ok(lost) => break Some(lost),
                 Err(cause) => cause,
             };
