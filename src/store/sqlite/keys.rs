@@ -25,11 +25,14 @@ impl Keys {
 
     pub(in crate::store) fn next_id(&self) -> Uuid {
         let millis = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
-        self.0.fetch_max((millis as i64) << COUNTER_BITS, Ordering::Relaxed);
+        let random = Uuid::new_v4();
+        // Counting from zero would tell a caller how many tasks others made in its millisecond.
+        let start = i64::from(random.as_fields().1) & (COUNTER_MASK / 2) as i64;
+        self.0.fetch_max((millis as i64) << COUNTER_BITS | start, Ordering::Relaxed);
         let key = self.0.fetch_add(1, Ordering::Relaxed) as u64 + 1;
         let mut rest = [0; 10];
         rest[..2].copy_from_slice(&((key & COUNTER_MASK) as u16).to_be_bytes());
-        rest[2..].copy_from_slice(&Uuid::new_v4().as_bytes()[8..]);
+        rest[2..].copy_from_slice(&random.as_bytes()[8..]);
         Builder::from_unix_timestamp_millis(key >> COUNTER_BITS, &rest).into_uuid()
     }
 }
@@ -44,6 +47,12 @@ mod tests {
         let (before, id, after) = (Uuid::now_v7(), Keys::after(0).next_id(), Uuid::now_v7());
         assert_eq!((id.get_version_num(), id.get_variant()), (7, uuid::Variant::RFC4122));
         assert!((millis(before)..=millis(after)).contains(&millis(id)));
+    }
+
+    #[test]
+    fn the_counter_does_not_count_from_zero() {
+        let first = || key(Keys::after(0).next_id()) as u64 & COUNTER_MASK;
+        assert!((0..100).any(|_| first() > 100));
     }
 
     #[test]

@@ -24,6 +24,10 @@ impl FromSql for Scope {
     }
 }
 
+/// The columns of `tasks` that follow the head.
+const OPENING_SEQ: usize = 11;
+const OPENING: usize = 12;
+
 /// Reads a whole row of `tasks`.
 pub(super) fn to_head(row: &rusqlite::Row<'_>) -> Result<Head> {
     Ok(Head {
@@ -97,9 +101,9 @@ pub(super) fn rows(db: &Connection, span: Span) -> Result<Rows> {
 
 fn log(db: &Connection, task: &rusqlite::Row<'_>, span: Span) -> Result<Rows> {
     let mut rows = Rows::default();
-    if let Some(seq) = task.get::<_, Option<i64>>(11)? {
+    if let Some(seq) = task.get::<_, Option<i64>>(OPENING_SEQ)? {
         if span.after < seq && seq <= span.until {
-            rows.bodies.push(task.get(12)?);
+            rows.bodies.push(task.get(OPENING)?);
         }
         if seq >= span.until {
             return Ok(rows);

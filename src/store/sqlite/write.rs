@@ -82,8 +82,8 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
     let changed = match write.base {
         None => run(
             db,
-            "INSERT OR IGNORE INTO tasks VALUES (?1, ?9, ?10, ?11, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?12, ?13)",
-            params![key, state, at.stamp, at.seq, at.size, attempt, owner, version.0, id.as_bytes(), scope, context_id, opening_seq, opening],
+            "INSERT OR IGNORE INTO tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)",
+            params![key, id.as_bytes(), scope, context_id, state, at.stamp, at.seq, at.size, attempt, owner, version.0, opening_seq, opening],
         ),
         Some(base) => run(
             db,
