@@ -45,7 +45,7 @@ impl Assignment {
     /// Makes the message a submitted task, unless the draft already is one.
     pub(super) fn ensure_task(&self, draft: &mut Draft) -> Result<()> {
         if draft.progress.at.seq == 0 {
-            draft.push(Change::Create(self.message.clone()))?;
+            draft.push(Change::Create(self.message.clone().into()))?;
             self.add_webhook(draft, 0);
         }
         Ok(())

@@ -138,8 +138,8 @@ impl Job {
             }
             Some(Change::Status(Status { message, metadata, .. })) => {
                 message
-                    .iter()
-                    .try_for_each(check::message)
+                    .as_deref()
+                    .map_or(Ok(()), check::message)
                     .map_err(|error| error.within("message"))?;
                 check::metadata(metadata)?;
                 message.as_ref().map_or(0, |it| it.encoded_len())

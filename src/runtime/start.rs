@@ -177,7 +177,7 @@ impl Host {
                 return Err(Refused::Over);
             }
             let state = if queued { TaskState::Submitted } else { TaskState::Working };
-            draft.push(Change::Answer(assignment.message.clone(), state))?;
+            draft.push(Change::Answer(assignment.message.clone().into(), state))?;
             draft.assign(assignment);
             assignment.add_webhook(draft, after);
             if let Some(key) = &assignment.receipt {

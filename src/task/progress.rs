@@ -1,6 +1,6 @@
 //! Which change may follow, and the event that it becomes.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
 use prost::Message as _;
 
@@ -13,23 +13,24 @@ use crate::proto::{
 };
 
 /// Something that is to happen to a task. Its content has passed [`super::check`].
+/// What is large is boxed, since a change is moved many times on its way to the log.
 pub(crate) enum Change {
     /// The client's first message becomes a submitted task.
-    Create(Message),
+    Create(Box<Message>),
     /// The agent answers the first message directly, and no task ever exists.
-    Reply(Message),
+    Reply(Box<Message>),
     /// The agent is unavailable for the first message, and no task ever exists.
     Decline(String),
     /// The client's next message moves an interrupted task to this state.
-    Answer(Message, TaskState),
+    Answer(Box<Message>, TaskState),
     Status(Status),
-    Artifact(TaskArtifactUpdateEvent),
+    Artifact(Box<TaskArtifactUpdateEvent>),
 }
 
 #[derive(Default)]
 pub(crate) struct Status {
     pub(crate) state: TaskState,
-    pub(crate) message: Option<Message>,
+    pub(crate) message: Option<Box<Message>>,
     pub(crate) metadata: Option<Struct>,
     /// The agent waits for credentials without ending its turn.
     pub(crate) keeps_running: bool,
@@ -38,7 +39,7 @@ pub(crate) struct Status {
 
 impl Status {
     pub(crate) fn new(state: TaskState, message: Option<Message>) -> Self {
-        Self { state, message, ..Self::default() }
+        Self { state, message: message.map(Box::new), ..Self::default() }
     }
 }
 
@@ -60,7 +61,7 @@ pub(crate) struct Progress {
     pub(crate) task_id: String,
     pub(crate) context_id: String,
     pub(crate) at: Position,
-    pub(crate) artifact_ids: HashSet<String>,
+    pub(crate) artifact_ids: BTreeSet<String>,
     pub(crate) size_limit: usize,
 }
 
@@ -112,18 +113,18 @@ impl Progress {
                 id: self.task_id.clone(),
                 context_id: self.context_id.clone(),
                 status: Some(status(TaskState::Submitted, None, stamp)),
-                history: vec![self.addressed(message)],
+                history: vec![self.addressed(*message)],
                 ..Task::default()
             })),
             Change::Reply(message) => {
-                let message = Message { task_id: String::new(), ..self.said(message) };
+                let message = Message { task_id: String::new(), ..self.said(*message) };
                 Event { ends_turn: true, ..Event::showing(Payload::Message(message)) }
             }
             Change::Decline(reason) => {
                 Event { ends_turn: true, declined: Some(reason), ..Event::default() }
             }
             Change::Answer(message, state) => Event {
-                answer: Some(Box::new(self.addressed(message))),
+                answer: Some(Box::new(self.addressed(*message))),
                 ..self.status_event(Status::new(state, None), stamp)
             },
             Change::Status(status) => self.status_event(status, stamp),
@@ -131,14 +132,14 @@ impl Progress {
                 Event::showing(Payload::ArtifactUpdate(TaskArtifactUpdateEvent {
                     task_id: String::new(),
                     context_id: String::new(),
-                    ..update
+                    ..*update
                 }))
             }
         }
     }
 
     fn status_event(&self, new: Status, stamp: i64) -> Event {
-        let message = new.message.map(|message| self.said(message));
+        let message = new.message.map(|message| self.said(*message));
         Event {
             ends_turn: new.state.is_terminal()
                 || (new.state.is_interrupted() && !new.keeps_running),

@@ -15,20 +15,24 @@ fn fresh(size_limit: usize) -> Progress {
     }
 }
 
+fn create() -> Change {
+    Change::Create(Message::user("first").into())
+}
+
 fn chunk(id: &str, text: &str, append: bool) -> Change {
     let artifact = Artifact { artifact_id: id.into(), ..Artifact::new("", text) };
-    Change::Artifact(TaskArtifactUpdateEvent {
+    Change::Artifact(Box::new(TaskArtifactUpdateEvent {
         artifact: Some(artifact),
         append,
         ..Default::default()
-    })
+    }))
 }
 
 fn any_change(rng: &mut StdRng) -> Change {
     match rng.random_range(0..20) {
-        0..4 => Change::Create(Message::user("first")),
-        4 => Change::Reply("direct".into()),
-        5..8 => Change::Answer(Message::user("answer"), TaskState::Working),
+        0..4 => create(),
+        4 => Change::Reply(Box::new("direct".into())),
+        5..8 => Change::Answer(Message::user("answer").into(), TaskState::Working),
         8..12 => {
             let state = TaskState::try_from(rng.random_range(0..9)).unwrap();
             Change::Status(Status::new(state, rng.random_bool(0.5).then(|| "said".into())))
@@ -76,7 +80,7 @@ fn any_sequence_of_changes_keeps_the_lifecycle_rules() {
 #[test]
 fn a_full_task_takes_no_more_but_can_still_end() {
     let mut progress = fresh(1000);
-    progress.advance(Change::Create(Message::user("first")), 1).unwrap();
+    progress.advance(create(), 1).unwrap();
     let refusal = progress.advance(chunk("a", &"x".repeat(1000), false), 2).unwrap_err();
     assert_eq!(refusal.message, "the task size limit of 1000 B is exceeded");
     assert!(progress.artifact_ids.is_empty());
@@ -86,7 +90,7 @@ fn a_full_task_takes_no_more_but_can_still_end() {
 
 #[test]
 fn a_slice_encodes_as_a_run_does() {
-    let event = fresh(1000).advance(Change::Create(Message::user("first")), 1).unwrap();
+    let event = fresh(1000).advance(create(), 1).unwrap();
     let run = Run { first: 7, events: vec![event.clone(), event] };
     assert_eq!(Run::encode_slice(7, &run.events), run.encode_to_vec());
 }

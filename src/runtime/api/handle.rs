@@ -57,7 +57,7 @@ impl TaskHandle {
     /// Sends an artifact update as given, apart from its task and context ids. Use it to carry on
     /// with an artifact after a rerun, or to relay another agent's updates.
     pub async fn update_artifact(&self, update: TaskArtifactUpdateEvent) -> Result<(), Stopped> {
-        self.emit(Change::Artifact(update)).await
+        self.emit(Change::Artifact(update.into())).await
     }
 
     /// Saves a checkpoint and waits until it, and all before it, is on disk.

@@ -17,7 +17,7 @@ impl Turn {
     pub fn reply(self, message: impl Into<Message>) -> Outcome {
         let change = match self.0.job.has_task() {
             true => Change::Status(Status::new(TaskState::Completed, Some(message.into()))),
-            false => Change::Reply(message.into()),
+            false => Change::Reply(Box::new(message.into())),
         };
         self.0.end(change)
     }
