@@ -15,8 +15,9 @@ use crate::runtime::Assignment;
 use crate::store::{Base, Head, Hook, HookKey, Receipt, Replica, Scope, Version};
 use crate::task::{Change, Event, Position, Progress, Run};
 
-/// An agent that has this much waiting for the writer is made to wait too.
-const PENDING_LIMIT: usize = 256 << 10;
+/// An agent that has this much waiting for the writer is made to wait too. It is enough for a fast
+/// one to work through a checkpoint of SQLite's.
+const PENDING_LIMIT: usize = 1 << 20;
 
 pub(crate) struct Pen {
     log: Arc<Log>,
