@@ -48,6 +48,17 @@ async fn everything_acknowledged_under_load_is_there_after_a_kill() {
     }
 }
 
+#[tokio::test]
+async fn tasks_move_into_the_database_long_before_the_write_ahead_log_is_full() {
+    let setup = Setup::new(&[]);
+    let (server, text) = (setup.start().await, "x".repeat(100_000));
+    let task = server.client().run(&*text).await;
+    let size = || std::fs::metadata(setup.path("a2ad.db")).unwrap().len();
+    eventually("a checkpoint", async || (size() > 200_000).then_some(())).await;
+    let server = server.crash_and_restart().await;
+    assert_eq!(server.client().get(&task.id).await.unwrap(), task);
+}
+
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_full_disk_gives_a_prompt_error_and_the_server_recovers_by_itself() {

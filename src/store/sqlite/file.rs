@@ -35,7 +35,14 @@ fn create_private(path: &Path) -> io::Result<()> {
 }
 
 pub(super) fn writer(path: &Path) -> StoreResult<Connection> {
-    prepare(connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?)
+    prepare(synced(path)?)
+}
+
+/// A connection whose writes survive a loss of power.
+pub(super) fn synced(path: &Path) -> rusqlite::Result<Connection> {
+    let connection = connect(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;")?;
+    Ok(connection)
 }
 
 pub(super) fn reader(path: &Path) -> rusqlite::Result<Connection> {
@@ -53,12 +60,7 @@ fn connect(path: &Path, mode: OpenFlags) -> rusqlite::Result<Connection> {
 /// Sets a connection up for writing, and gives an empty database its schema.
 pub(super) fn prepare(mut connection: Connection) -> StoreResult<Connection> {
     let format = format_of(&connection)?;
-    connection.execute_batch(
-        "PRAGMA journal_mode = WAL;
-         PRAGMA synchronous = FULL;
-         PRAGMA fullfsync = ON;
-         PRAGMA journal_size_limit = 67108864;",
-    )?;
+    connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 67108864;")?;
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     if format == 0 {
         transaction.execute_batch(include_str!("schema.sql"))?;

@@ -1,5 +1,6 @@
 //! SQLite: one writing connection, and readers that never wait for it.
 
+mod checkpoint;
 mod file;
 mod keys;
 mod read;
@@ -16,6 +17,7 @@ use tokio::task::spawn_blocking;
 use tonic::async_trait;
 use uuid::Uuid;
 
+use checkpoint::Checkpointer;
 pub(super) use file::backup;
 pub(super) use keys::Keys;
 
@@ -34,6 +36,7 @@ pub(super) struct Sqlite {
 /// Fields drop in order: the writer closes last and so tidies the WAL, and then the lock goes.
 struct Database {
     idle_readers: Mutex<Vec<Connection>>,
+    checkpointer: Option<Checkpointer>,
     writer: Mutex<Connection>,
     /// `None` in memory, where the one connection does the reading too.
     file: Option<(PathBuf, File)>,
@@ -71,8 +74,13 @@ impl Sqlite {
 
     fn new(writer: Connection, file: Option<(PathBuf, File)>) -> StoreResult<Self> {
         let keys = Keys::after(read::last_key(&writer)?);
-        let database =
-            Database { idle_readers: Mutex::default(), writer: Mutex::new(writer), file };
+        let checkpointer = file.as_ref().map(|(path, _)| Checkpointer::open(path)).transpose()?;
+        let database = Database {
+            idle_readers: Mutex::default(),
+            checkpointer,
+            writer: Mutex::new(writer),
+            file,
+        };
         let long_reads = Arc::new(Semaphore::new(LONG_READS));
         Ok(Self { database: Arc::new(database), long_reads, replica: Replica::random(), keys })
     }
@@ -111,7 +119,12 @@ impl Store for Sqlite {
     }
 
     async fn commit(&self, batch: &Batch) -> StoreResult<Vec<Uuid>> {
-        self.database.write(|db| write::commit(db, batch))
+        let lost = self.database.write(|db| write::commit(db, batch))?;
+        if self.database.checkpointer.as_ref().is_some_and(|it| it.is_due_after(batch)) {
+            let database = self.database.clone();
+            spawn_blocking(move || database.checkpointer.iter().for_each(Checkpointer::step));
+        }
+        Ok(lost)
     }
 
     fn commit_blocks(&self) -> bool {

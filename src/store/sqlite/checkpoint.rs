@@ -1,0 +1,43 @@
+//! Copies the write-ahead log into the database in steps, beside the commits.
+//!
+//! SQLite checkpoints within the commit that fills the log, and every client waits for that. The
+//! more has been copied by then, the shorter the wait.
+
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::Mutex;
+use rusqlite::{Connection, Result};
+
+use super::file;
+use crate::store::Batch;
+
+const STEP_BYTES: usize = 128 << 10;
+
+pub(super) struct Checkpointer {
+    connection: Mutex<Connection>,
+    committed_bytes: AtomicUsize,
+}
+
+impl Checkpointer {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let connection = Mutex::new(file::synced(path)?);
+        Ok(Self { connection, committed_bytes: AtomicUsize::new(0) })
+    }
+
+    /// Counts a committed batch, and says whether that makes a step due.
+    pub(super) fn is_due_after(&self, batch: &Batch) -> bool {
+        let rows = batch.writes.iter().flat_map(|write| &write.rows);
+        let bytes = rows.map(|row| row.body.len()).sum();
+        self.committed_bytes.fetch_add(bytes, Ordering::Relaxed) % STEP_BYTES + bytes >= STEP_BYTES
+    }
+
+    /// Does nothing while another step runs. One that fails leaves its work to the next.
+    pub(super) fn step(&self) {
+        if let Some(connection) = self.connection.try_lock()
+            && let Err(cause) = connection.pragma(None, "wal_checkpoint", "PASSIVE", |_| Ok(()))
+        {
+            tracing::debug!(%cause, "a checkpoint failed");
+        }
+    }
+}
