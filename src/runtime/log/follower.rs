@@ -2,14 +2,18 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::broadcast::{self, error::RecvError};
+use tokio::time::sleep;
 use uuid::Uuid;
 
 use super::Log;
 use super::feed::Notice;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::task::{Event, Run};
+
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 /// Gives every event once and in order, from memory while it keeps up and from the log otherwise.
 pub(crate) struct Follower {
@@ -77,7 +81,7 @@ impl Follower {
     pub(crate) async fn wait(&mut self) -> Result<()> {
         if self.is_behind() {
             // Boxed, so that an idle follower does not carry the space for a read.
-            let runs = Box::pin(self.log.runs(self.task, self.cursor, self.known)).await?;
+            let runs = Box::pin(self.catch_up()).await?;
             self.at_hand.extend(runs.into_iter().map(Arc::new));
             // Retention may have removed the task from under a slow follower.
             let found = self.at_hand.front().is_some_and(|run| run.get(self.cursor + 1).is_some());
@@ -93,6 +97,22 @@ impl Follower {
             // The next notice shows the gap.
             Err(RecvError::Lagged(_)) => Ok(()),
             Err(RecvError::Closed) => Err(Error::draining()),
+        }
+    }
+
+    /// Reads what follows the cursor, through any outage of a shared database.
+    async fn catch_up(&self) -> Result<Vec<Run>> {
+        let log = &self.log;
+        loop {
+            match log.runs(self.task, self.cursor, self.known).await {
+                Err(error) if error.kind == Kind::Unavailable && log.store.shared().is_some() => {}
+                outcome => return outcome,
+            }
+            let recovery = async {
+                sleep(RETRY_PAUSE).await;
+                log.health.subscribe().wait_for(|health| health.reachable).await.is_ok()
+            };
+            log.halt.run_until_cancelled(recovery).await.ok_or_else(Error::draining)?;
         }
     }
 }

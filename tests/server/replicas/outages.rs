@@ -55,6 +55,22 @@ async fn a_silent_database_gives_an_error_and_not_a_hang() {
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn a_subscriber_outlasts_reads_that_fail() {
+    let database = Database::new().await;
+    let wire = Wire::to(&database).await;
+    let owner = replica(&database.url, &[]).start().await;
+    let other = replica(&wire.url, &[]).start().await;
+    let id = begun(&owner, "stream 150 20").await;
+    let events = other.client().subscribe(&id).await.unwrap();
+    wire.set(Some(Fault::CutReads));
+    wire.record("a2ad_read(", 4).await;
+
+    wire.set(None);
+    assert_eq!(streamed(events).await, chunks(150));
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
 async fn a_commit_whose_answer_is_lost_counts_once() {
     let database = Database::new().await;
     let wire = Wire::to(&database).await;

@@ -21,6 +21,8 @@ pub enum Fault {
     LostAnswers,
     /// A commit runs, but the message that would end its transaction never comes. Then silence.
     StallInCommit,
+    /// A connection that reads a task's events closes.
+    CutReads,
 }
 
 #[derive(Default)]
@@ -94,7 +96,7 @@ async fn relay(replica: TcpStream, port: u16, state: Arc<Mutex<State>>) -> io::R
     database.set_nodelay(true)?;
     let (mut replica, mut database) = (BufReader::new(replica), BufReader::new(database));
     database.write_all(&message(&mut replica, 0).await?).await?;
-    let (mut buffer, mut committing) = ([0; 8192], false);
+    let (mut buffer, mut committing, mut reading) = ([0; 8192], false, false);
     loop {
         tokio::select! {
             read = database.read(&mut buffer) => match read? {
@@ -112,6 +114,7 @@ async fn relay(replica: TcpStream, port: u16, state: Arc<Mutex<State>>) -> io::R
             if request[0] == b'P' {
                 let statement = String::from_utf8_lossy(&request).into_owned();
                 committing = statement.contains("a2ad_commit(");
+                reading = statement.contains("a2ad_read(");
                 state.commits += usize::from(committing);
                 state.statements.push(statement);
             }
@@ -120,6 +123,7 @@ async fn relay(replica: TcpStream, port: u16, state: Arc<Mutex<State>>) -> io::R
                 Fault::Silence => true,
                 Fault::LostAnswers => ends_commit && state.commits % 2 == 1,
                 Fault::StallInCommit => ends_commit,
+                Fault::CutReads => reading,
             });
             state.strikes += usize::from(ends_commit && fault.is_some());
             if fault == Some(Fault::StallInCommit) {
@@ -130,6 +134,7 @@ async fn relay(replica: TcpStream, port: u16, state: Arc<Mutex<State>>) -> io::R
         match fault {
             None => database.write_all(&request).await?,
             Some(Fault::Silence | Fault::StallInCommit) => return std::future::pending().await,
+            Some(Fault::CutReads) => return Ok(()),
             Some(Fault::LostAnswers) => {
                 // The database answers only once it has committed.
                 database.write_all(&request).await?;
