@@ -11,8 +11,8 @@ use super::job::{Job, Past};
 use super::log::{Pen, Refused, Ticket};
 use super::{Assignment, Follower, Host, parse_task_id};
 use crate::error::{Error, Kind, Result};
-use crate::proto::{Task, TaskState, new_id};
-use crate::store::{Head, Scope};
+use crate::proto::{Task, TaskState};
+use crate::store::{Head, Scope, new_context_id};
 use crate::task::Change;
 
 /// How often an operation starts over after losing a race for its task.
@@ -47,14 +47,11 @@ impl Host {
     pub(crate) async fn start(
         self: &Arc<Self>,
         scope: Scope,
-        mut assignment: Assignment,
+        assignment: Assignment,
         delivery: Delivery,
         window: Duration,
     ) -> Result<Started> {
         let first = assignment.message.task_id.is_empty();
-        if first && assignment.message.context_id.is_empty() {
-            assignment.message.context_id = new_id();
-        }
         let mut assignment = Arc::new(assignment);
         // Boxed, so that the common first message does not carry the space for these.
         let repeat = |key| Box::pin(self.repeat(key, delivery, window));
@@ -66,7 +63,7 @@ impl Host {
                 return Ok(started);
             }
             let outcome = match first {
-                true => self.begin(&scope, &assignment, delivery).await,
+                true => self.begin(&scope, &mut assignment, delivery).await,
                 false => Box::pin(self.answer(&scope, &mut assignment)).await,
             };
             match (outcome, &receipt) {
@@ -113,11 +110,15 @@ impl Host {
     async fn begin(
         self: &Arc<Self>,
         scope: &Scope,
-        assignment: &Arc<Assignment>,
+        assignment: &mut Arc<Assignment>,
         delivery: Delivery,
     ) -> Result<Option<Started>> {
         let admission = self.admit(&scope.caller)?;
-        let pen = Pen::fresh(&self.log, scope.clone(), assignment.message.context_id.clone());
+        let id = self.log.store.new_task_id();
+        if assignment.message.context_id.is_empty() {
+            Arc::make_mut(assignment).message.context_id = new_context_id(id);
+        }
+        let pen = Pen::fresh(&self.log, id, scope.clone(), assignment.message.context_id.clone());
         let follower = self.log.follow(pen.id);
         let queued = matches!(admission.entry, Entry::Later(_));
         // Unless a repeat has to find it, nothing is stored before the agent has decided.

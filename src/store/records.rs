@@ -53,6 +53,12 @@ pub(crate) struct Head {
     pub(crate) version: Version,
 }
 
+/// The id of the context that `task` founds: a UUIDv7 that differs from the task's only in its
+/// random half, so that a store can find the task by it.
+pub(crate) fn new_context_id(task: Uuid) -> String {
+    Uuid::from_u64_pair(task.as_u64_pair().0, Uuid::new_v4().as_u64_pair().1).to_string()
+}
+
 #[derive(Default)]
 pub(crate) struct Batch {
     /// At most one for each task.

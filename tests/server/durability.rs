@@ -5,6 +5,9 @@ use std::sync::Mutex;
 use a2ad::proto::stream_response::Payload;
 use a2ad::proto::*;
 use futures_util::future::join_all;
+use rand::SeedableRng;
+use rand::distr::{Alphanumeric, SampleString};
+use rand::rngs::StdRng;
 
 use crate::support::*;
 
@@ -51,7 +54,9 @@ async fn everything_acknowledged_under_load_is_there_after_a_kill() {
 #[tokio::test]
 async fn tasks_move_into_the_database_long_before_the_write_ahead_log_is_full() {
     let setup = Setup::new(&[]);
-    let (server, text) = (setup.start().await, "x".repeat(100_000));
+    // Random, so that packing leaves it as large.
+    let text = Alphanumeric.sample_string(&mut StdRng::seed_from_u64(1), 100_000);
+    let server = setup.start().await;
     let task = server.client().run(&*text).await;
     let size = || std::fs::metadata(setup.path("a2ad.db")).unwrap().len();
     eventually("a checkpoint", async || (size() > 200_000).then_some(())).await;

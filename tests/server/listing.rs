@@ -64,6 +64,19 @@ async fn every_filter_pages_newest_status_first_with_an_exact_total() {
 }
 
 #[tokio::test]
+async fn a_context_that_the_server_named_lists_its_first_task_and_the_later_ones() {
+    let (_server, client) = Embedded::of(Demo::default()).await;
+    let (first, elsewhere) = (client.run("one").await, client.run("two").await);
+    let later = client.run(in_context(&first.context_id, "three")).await;
+    assert_ne!(first.context_id, first.id);
+    assert_eq!(first.context_id.parse::<uuid::Uuid>().unwrap().get_version_num(), 7);
+
+    let of = |task: &Task| all_pages(&client, json!({"contextId": task.context_id, "pageSize": 1}));
+    assert_eq!(of(&first).await, [&*later.id, &*first.id]);
+    assert_eq!(of(&elsewhere).await, [&*elsewhere.id]);
+}
+
+#[tokio::test]
 async fn artifacts_come_only_on_request() {
     let (_server, client) = Embedded::of(Demo::default()).await;
     let tasks = [client.run("stream 500").await, client.run("small").await];

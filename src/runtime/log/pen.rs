@@ -85,8 +85,8 @@ impl From<Error> for Refused {
 
 impl Pen {
     /// A pen for a message that may become a task.
-    pub(crate) fn fresh(log: &Arc<Log>, scope: Scope, context_id: String) -> Arc<Self> {
-        let (id, at, version) = (log.store.new_task_id(), Position::default(), Version::random());
+    pub(crate) fn fresh(log: &Arc<Log>, id: Uuid, scope: Scope, context_id: String) -> Arc<Self> {
+        let (at, version) = (Position::default(), Version::random());
         Self::new(log, Head { id, scope, context_id, at, attempt: 0, owner: None, version }, None)
     }
 

@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, Result};
 
 use super::file;
-use crate::store::Batch;
 
 const STEP_BYTES: usize = 128 << 10;
 
@@ -25,10 +24,8 @@ impl Checkpointer {
         Ok(Self { connection, committed_bytes: AtomicUsize::new(0) })
     }
 
-    /// Counts a committed batch, and says whether that makes a step due.
-    pub(super) fn is_due_after(&self, batch: &Batch) -> bool {
-        let rows = batch.writes.iter().flat_map(|write| &write.rows);
-        let bytes = rows.map(|row| row.body.len()).sum();
+    /// Counts the bytes of a commit, and says whether that makes a step due.
+    pub(super) fn is_due_after(&self, bytes: usize) -> bool {
         self.committed_bytes.fetch_add(bytes, Ordering::Relaxed) % STEP_BYTES + bytes >= STEP_BYTES
     }
 

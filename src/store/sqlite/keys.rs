@@ -15,6 +15,13 @@ pub(super) fn key(id: Uuid) -> i64 {
     (((high >> 16) << COUNTER_BITS) | (high & COUNTER_MASK)) as i64
 }
 
+/// The key of the task that founded a context, if one did: see [`new_context_id`].
+///
+/// [`new_context_id`]: crate::store::new_context_id
+pub(super) fn founder(context_id: &str) -> Option<i64> {
+    Uuid::try_parse(context_id).ok().map(key)
+}
+
 /// Makes UUIDv7s whose keys only rise, even if the clock is set back.
 pub(in crate::store) struct Keys(AtomicI64);
 

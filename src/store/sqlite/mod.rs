@@ -3,6 +3,7 @@
 mod checkpoint;
 mod file;
 mod keys;
+mod packing;
 mod read;
 mod write;
 
@@ -119,8 +120,8 @@ impl Store for Sqlite {
     }
 
     async fn commit(&self, batch: &Batch) -> StoreResult<Vec<Uuid>> {
-        let lost = self.database.write(|db| write::commit(db, batch))?;
-        if self.database.checkpointer.as_ref().is_some_and(|it| it.is_due_after(batch)) {
+        let (lost, bytes) = self.database.write(|db| write::commit(db, batch))?;
+        if self.database.checkpointer.as_ref().is_some_and(|it| it.is_due_after(bytes)) {
             let database = self.database.clone();
             spawn_blocking(move || database.checkpointer.iter().for_each(Checkpointer::step));
         }

@@ -4,7 +4,8 @@ use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
 use rusqlite::{Connection, OptionalExtension, Params, Result, ToSql, params};
 use uuid::Uuid;
 
-use super::keys::key;
+use super::keys::{founder, key};
+use super::packing::unpack;
 use crate::proto::TaskState;
 use crate::store::*;
 use crate::task::Position;
@@ -24,9 +25,9 @@ impl FromSql for Scope {
     }
 }
 
-/// The columns of `tasks` that follow the head.
-const OPENING_SEQ: usize = 11;
-const OPENING: usize = 12;
+/// The last columns of `tasks`.
+const OPENING_SEQ: usize = 12;
+const OPENING: usize = 13;
 
 /// Reads a whole row of `tasks`.
 pub(super) fn to_head(row: &rusqlite::Row<'_>) -> Result<Head> {
@@ -110,9 +111,9 @@ fn log(db: &Connection, task: &rusqlite::Row<'_>, span: Span) -> Result<Rows> {
         }
     }
     let mut statement = db.prepare_cached(
-        "SELECT seq, body FROM events WHERE task = ?1 AND bulk = 0 AND seq > ?2 AND seq <= ?3
+        "SELECT seq, packed, body FROM events WHERE task = ?1 AND bulk = 0 AND seq > ?2 AND seq <= ?3
          UNION ALL
-         SELECT seq, body FROM events WHERE ?4 AND task = ?1 AND bulk = 1 AND seq > ?2 AND seq <= ?3
+         SELECT seq, packed, body FROM events WHERE ?4 AND task = ?1 AND bulk = 1 AND seq > ?2 AND seq <= ?3
          ORDER BY seq",
     )?;
     let mut found =
@@ -121,7 +122,8 @@ fn log(db: &Connection, task: &rusqlite::Row<'_>, span: Span) -> Result<Rows> {
     while !rows.cut
         && let Some(row) = found.next()?
     {
-        let body: Vec<u8> = row.get(1)?;
+        let stored = row.get_ref(2)?.as_blob()?;
+        let body = if row.get(1)? { unpack(stored)? } else { stored.to_vec() };
         bytes += body.len();
         rows.bodies.push(body);
         rows.cut = bytes >= READ_BYTES;
@@ -139,24 +141,22 @@ pub(super) fn note(db: &Connection, task: Uuid, note: Note) -> Result<Option<Vec
         .optional()
 }
 
-/// The index ranges that hold a filter's tasks, each in list order. They take the scope, the
-/// context and the earliest stamp as ?1 to ?3.
+/// The ranges that hold a filter's tasks, each in list order. They take the scope, the context,
+/// its founder and the earliest stamp as ?1 to ?4.
 fn ranges(filter: &Filter) -> Vec<String> {
     let range = |index: &str, condition: String| {
-        format!("FROM tasks INDEXED BY {index} WHERE scope = ?1 AND {condition} AND stamp >= ?3")
+        format!("FROM tasks {index} WHERE scope = ?1 AND {condition} AND stamp >= ?4")
     };
     let states = filter.states();
-    match filter.context_id {
-        Some(_) => {
-            vec![range(
-                "tasks_by_context",
-                format!("context = ?2 AND state IN ({})", listed(&states)),
-            )]
-        }
-        None => {
-            states.iter().map(|state| range("tasks_by_state", format!("state = {state}"))).collect()
-        }
+    if filter.context_id.is_none() {
+        let of_state = |state| range("INDEXED BY tasks_by_state", format!("state = {state}"));
+        return states.iter().map(of_state).collect();
     }
+    let in_context = format!("context = ?2 AND state IN ({})", listed(&states));
+    vec![
+        range("NOT INDEXED", format!("key = ?3 AND {in_context}")),
+        range("INDEXED BY tasks_by_context", format!("founder = 0 AND {in_context}")),
+    ]
 }
 
 pub(super) fn list(
@@ -165,13 +165,13 @@ pub(super) fn list(
     place: Place,
     limit: i64,
 ) -> Result<Vec<Head>> {
-    let page = |range| format!("SELECT * {range} AND (stamp, key) < (?4, ?5)");
+    let page = |range| format!("SELECT * {range} AND (stamp, key) < (?5, ?6)");
     let pages: Vec<_> = ranges(filter).into_iter().map(page).collect();
     // A bare parameter as the limit would make SQLite plan the statement again on every call.
-    let sql = format!("{} ORDER BY stamp DESC, key DESC LIMIT +?6", pages.join(" UNION ALL "));
+    let sql = format!("{} ORDER BY stamp DESC, key DESC LIMIT +?7", pages.join(" UNION ALL "));
     let Filter { scope, context_id, since, .. } = filter;
-    let since = since.unwrap_or(i64::MIN);
-    let values = params![scope, context_id, since, place.stamp, key(place.id), limit];
+    let (founder, since) = (context_id.as_deref().and_then(founder), since.unwrap_or(i64::MIN));
+    let values = params![scope, context_id, founder, since, place.stamp, key(place.id), limit];
     all(db, &sql, values, to_head)
 }
 
@@ -186,7 +186,8 @@ pub(super) fn count(db: &Connection, filter: &Filter) -> Result<i64> {
     }
     let counts: Vec<_> =
         ranges(filter).iter().map(|range| format!("(SELECT count(*) {range})")).collect();
-    let values = params![scope, context_id, since.unwrap_or(i64::MIN)];
+    let founder = context_id.as_deref().and_then(founder);
+    let values = params![scope, context_id, founder, since.unwrap_or(i64::MIN)];
     db.prepare_cached(&format!("SELECT {}", counts.join(" + ")))?
         .query_row(values, |row| row.get(0))
 }

@@ -12,6 +12,7 @@ CREATE TABLE tasks (
     attempt     INTEGER NOT NULL,
     owner       INTEGER,
     version     INTEGER NOT NULL,
+    founder     INTEGER NOT NULL,    -- the context's id holds this row's key too
     -- The log's first row is here if it is small, so a quick task has nothing in `events`.
     opening_seq INTEGER,
     opening     BLOB
@@ -19,15 +20,17 @@ CREATE TABLE tasks (
 
 -- An unfiltered list merges the eight states, which saves a third index on every write.
 CREATE INDEX tasks_by_state ON tasks (scope, state, stamp);
-CREATE INDEX tasks_by_context ON tasks (context, scope, stamp, key, state);
+-- Most tasks found their context, whose id then leads to them without this index.
+CREATE INDEX tasks_by_context ON tasks (context, scope, stamp, key, state) WHERE founder = 0;
 CREATE INDEX tasks_by_owner ON tasks (owner) WHERE owner IS NOT NULL;
 
 -- Tables with large values keep their rowid, so that a seek never reads a value.
 CREATE TABLE events (
-    task BLOB NOT NULL,
-    bulk INTEGER NOT NULL,
-    seq  INTEGER NOT NULL,
-    body BLOB NOT NULL,
+    task   BLOB NOT NULL,
+    bulk   INTEGER NOT NULL,
+    seq    INTEGER NOT NULL,
+    packed INTEGER NOT NULL, -- see packing.rs
+    body   BLOB NOT NULL,
     PRIMARY KEY (task, bulk, seq)
 ) STRICT;
 

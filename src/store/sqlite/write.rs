@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use rusqlite::{Connection, Params, Result, params};
 use uuid::Uuid;
 
-use super::keys::key;
+use super::keys::{founder, key};
+use super::packing::pack;
 use super::read::{self, all, listed, to_head, to_hook_key};
 use crate::proto::TaskState;
 use crate::store::*;
@@ -35,13 +36,15 @@ impl<'a> Tally<'a> {
     }
 }
 
-pub(super) fn commit(db: &Connection, batch: &Batch) -> Result<Vec<Uuid>> {
-    let (mut lost, mut tally) = (Vec::new(), Tally::default());
+/// Returns the tasks whose writes lost, and how many bytes of events it stored.
+pub(super) fn commit(db: &Connection, batch: &Batch) -> Result<(Vec<Uuid>, usize)> {
+    let (mut lost, mut bytes, mut tally) = (Vec::new(), 0, Tally::default());
     for write in &batch.writes {
         let head = &write.head;
         let (opening, rows) = split_opening(write);
         if put_head(db, write, opening)? {
-            put_rest(db, write, rows)?;
+            bytes += opening.map_or(0, |row| row.body.len()) + put_rows(db, head.id, rows)?;
+            put_rest(db, write)?;
             tally.add(&head.scope, head.at.state, 1);
             write.base.inspect(|base| tally.add(&head.scope, base.state, -1));
         } else if read::head(db, head.id)?.is_none_or(|stored| stored.version != head.version) {
@@ -54,7 +57,7 @@ pub(super) fn commit(db: &Connection, batch: &Batch) -> Result<Vec<Uuid>> {
                    WHERE task = ?1 AND id = ?2 AND version = ?3";
         run(db, sql, params![key.task.as_bytes(), key.id, key.version.0, seq, finished])?;
     }
-    Ok(lost)
+    Ok((lost, bytes))
 }
 
 /// The row that goes with the head, and those that go into `events`.
@@ -82,8 +85,8 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
     let changed = match write.base {
         None => run(
             db,
-            "INSERT OR IGNORE INTO tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)",
-            params![key, id.as_bytes(), scope, context_id, state, at.stamp, at.seq, at.size, attempt, owner, version.0, opening_seq, opening],
+            "INSERT OR IGNORE INTO tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)",
+            params![key, id.as_bytes(), scope, context_id, state, at.stamp, at.seq, at.size, attempt, owner, version.0, founder(context_id) == Some(key), opening_seq, opening],
         ),
         Some(base) => run(
             db,
@@ -95,11 +98,19 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
     Ok(changed? == 1)
 }
 
-fn put_rest(db: &Connection, write: &Write, rows: &[Row]) -> Result<()> {
+/// Returns the bytes that the rows take.
+fn put_rows(db: &Connection, task: Uuid, rows: &[Row]) -> Result<usize> {
+    let put = |Row { seq, bulk, body }: &Row| {
+        let packed = pack(body);
+        let body = packed.as_ref().unwrap_or(body);
+        let values = params![task.as_bytes(), bulk, seq, packed.is_some(), body];
+        run(db, "INSERT INTO events VALUES (?1, ?2, ?3, ?4, ?5)", values).map(|_| body.len())
+    };
+    rows.iter().map(put).sum()
+}
+
+fn put_rest(db: &Connection, write: &Write) -> Result<()> {
     let task = write.head.id.as_bytes();
-    for Row { seq, bulk, body } in rows {
-        run(db, "INSERT INTO events VALUES (?1, ?2, ?3, ?4)", params![task, bulk, seq, body])?;
-    }
     for (note, body) in
         [(Note::Assignment, &write.assignment), (Note::Checkpoint, &write.checkpoint)]
     {

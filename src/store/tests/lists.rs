@@ -6,6 +6,7 @@ use super::*;
 
 on_each_back_end! {
     every_filter_pages_through_exactly_its_tasks,
+    a_context_has_its_founder_once_and_no_lookalike,
     counts_follow_each_change_of_state_by_any_replica,
 }
 
@@ -27,6 +28,31 @@ async fn every_filter_pages_through_exactly_its_tasks(site: Site) {
             for state in [None, Some(Submitted), Some(AuthRequired)] {
                 for since in [None, Some(3), Some(7)] {
                     let (scope, context_id) = (scope.clone(), context_id.clone());
+                    check_pages(&*store, &Filter { scope, context_id, state, since }, &heads).await;
+                }
+            }
+        }
+    }
+}
+
+async fn a_context_has_its_founder_once_and_no_lookalike(site: Site) {
+    let store = site.open().await;
+    let founder = create(Working, 4).with(|it| it.head.context_id = new_context_id(it.head.id));
+    let (id, context) = (founder.head.id, founder.head.context_id.clone());
+    // All of these point at the founder's row.
+    let contexts = [context.clone(), context.to_uppercase(), new_context_id(id), id.to_string()];
+    let others = (0..40).map(|n| {
+        create(Completed, n % 9).with(|it| it.head.context_id = contexts[n as usize % 2].clone())
+    });
+    let mut heads = store.put_all([founder].into_iter().chain(others)).await;
+    heads[0] = store.put(advance(&heads[0], Failed)).await;
+    heads.sort_by_key(|head| Reverse((head.at.stamp, head.id)));
+
+    for scope in [scope("", "alice"), scope("", "bob")] {
+        for context in &contexts {
+            for state in [None, Some(Working), Some(Failed), Some(Completed)] {
+                for since in [None, Some(5), Some(6)] {
+                    let (scope, context_id) = (scope.clone(), Some(context.clone()));
                     check_pages(&*store, &Filter { scope, context_id, state, since }, &heads).await;
                 }
             }

@@ -1,5 +1,8 @@
 //! Reading spans of a task's log.
 
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
+
 use super::*;
 
 on_each_back_end! {
@@ -7,6 +10,7 @@ on_each_back_end! {
     a_read_is_cut_by_size_but_always_gives_a_row,
     cut_reads_of_many_small_rows_miss_nothing,
     a_log_reads_the_same_whatever_the_size_of_its_first_row,
+    rows_read_back_the_same_however_well_they_pack,
     only_the_whole_id_finds_a_task,
 }
 
@@ -54,6 +58,30 @@ async fn a_log_reads_the_same_whatever_the_size_of_its_first_row(site: Site) {
             assert_eq!(store.texts(Span { after, until, ..whole(task) }).await, expected);
         }
     }
+}
+
+async fn rows_read_back_the_same_however_well_they_pack(site: Site) {
+    let (store, mut random) = (site.open().await, StdRng::seed_from_u64(1));
+    for size in [0, 4096, 4097, 70_000] {
+        for highest in [0, 3, u8::MAX] {
+            let body: Vec<_> = (0..size).map(|_| random.random_range(0..=highest)).collect();
+            let task = store.put(logged([(1, true, body.clone())])).await.id;
+            assert_eq!(store.read(whole(task)).await.unwrap().bodies, [body]);
+        }
+    }
+}
+
+#[tokio::test]
+async fn sqlite_packs_a_burst_of_chunks() {
+    let site = Site::sqlite();
+    let burst = (0..100_000).flat_map(|n| format!("one artifact's id, then {n}").into_bytes());
+    let burst: Vec<_> = burst.collect();
+    let store = site.open().await;
+    store.put(logged([(1, true, burst.clone())])).await;
+    let file = rusqlite::Connection::open(site.url.trim_start_matches("sqlite:")).unwrap();
+    let stored: u32 =
+        file.query_row("SELECT length(body) FROM events", [], |row| row.get(0)).unwrap();
+    assert!((stored as usize) < burst.len() / 3, "{stored} of {}", burst.len());
 }
 
 async fn only_the_whole_id_finds_a_task(site: Site) {
