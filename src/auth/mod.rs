@@ -123,7 +123,8 @@ impl Scheme {
             Self::Keys(keys) => tokens(headers).find_map(|token| keys.caller(token)),
             #[cfg(feature = "jwt")]
             Self::Jwt(issuer) => match bearer(headers) {
-                Some(token) => issuer.caller(token).await?,
+                // Boxed, so that other calls do not carry the space for fetching keys.
+                Some(token) => Box::pin(issuer.caller(token)).await?,
                 None => None,
             },
             Self::Custom(_, hook) => hook(headers.clone()).await?,

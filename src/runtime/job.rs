@@ -36,7 +36,7 @@ pub(super) struct Job {
 /// What an earlier turn or attempt left.
 #[derive(Default)]
 pub(super) struct Past {
-    pub(super) task: Option<Task>,
+    pub(super) task: Option<Box<Task>>,
     pub(super) checkpoint: Option<Json>,
 }
 

@@ -141,7 +141,7 @@ impl Job {
             Ok(())
         });
         (known.is_ok() && !self.stop.is_cancelled())
-            .then_some(Past { task: Some(task), checkpoint })
+            .then_some(Past { task: Some(Box::new(task)), checkpoint })
     }
 }
 

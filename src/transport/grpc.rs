@@ -17,7 +17,7 @@ use tonic::codegen::BoxStream;
 use tonic::server::NamedService;
 use tonic::{Code, Status, async_trait};
 use tonic_types::{ErrorDetails, StatusExt};
-use tower::ServiceExt;
+use tower::Service as _;
 
 use super::operation::Operation;
 use super::{Entered, Front, Request, Response, echo_extensions, objects};
@@ -37,16 +37,11 @@ const FRAMING: usize = 5;
 #[derive(Clone)]
 pub struct GrpcService {
     front: Arc<Front>,
-    generated: A2aServiceServer<Handler>,
 }
 
 impl GrpcService {
     pub(crate) fn new(front: Arc<Front>) -> Self {
-        let generated = A2aServiceServer::new(Handler(front.clone()))
-            // Messages arrive here unpacked; this only tells clients that they may pack them.
-            .accept_compressed(CompressionEncoding::Gzip)
-            .max_decoding_message_size(front.size_limit);
-        Self { front, generated }
+        Self { front }
     }
 
     pub(super) async fn handle(&self, request: Request, peer: &Peer) -> Response {
@@ -54,7 +49,7 @@ impl GrpcService {
     }
 
     async fn try_handle(&self, request: Request, peer: &Peer) -> Result<Response> {
-        let (mut head, body) = request.into_parts();
+        let (head, body) = request.into_parts();
         let mut entered = self.front.enter(&head, body, peer, FRAMING).await?;
         if head.headers.get("grpc-encoding").is_some_and(|encoding| encoding == "gzip") {
             self.unpack(&mut entered)?;
@@ -65,10 +60,13 @@ impl GrpcService {
         self.front.admit_objects(&mut entered, objects)?;
         let Entered { mut call, body, reserved: _reserved } = entered;
         let span = operation.map_or_else(tracing::Span::none, |it| it.span(BINDING, &mut call));
-        let call = Arc::new(call);
-        head.extensions.insert((call.clone(), span));
-        let Ok(mut response) =
-            self.generated.clone().oneshot(http::Request::from_parts(head, Full::new(body))).await;
+        let handler = Arc::new(Handler { front: self.front.clone(), call, span });
+        let Ok(mut response) = A2aServiceServer::from_arc(handler.clone())
+            // Messages arrive here unpacked; this only tells clients that they may pack them.
+            .accept_compressed(CompressionEncoding::Gzip)
+            .max_decoding_message_size(self.front.size_limit)
+            .call(http::Request::from_parts(head, Full::new(body)))
+            .await;
         // tonic blames the server for a message that does not decode.
         if let Some(status) =
             response.extensions().get::<Status>().filter(|it| it.code() == Code::Internal)
@@ -82,7 +80,7 @@ impl GrpcService {
                 Error::invalid("request", cause)
             });
         }
-        echo_extensions(&call, &mut response);
+        echo_extensions(&handler.call, &mut response);
         Ok(response)
     }
 
@@ -139,7 +137,12 @@ impl From<Error> for Status {
     }
 }
 
-struct Handler(Arc<Front>);
+/// Serves one admitted call.
+struct Handler {
+    front: Arc<Front>,
+    call: Call,
+    span: tracing::Span,
+}
 
 fn items(stream: EventStream) -> BoxStream<Update> {
     Box::pin(stream.map(|item| Ok(item?.1)))
@@ -154,11 +157,8 @@ macro_rules! rpcs {
             type SubscribeToTaskStream = BoxStream<Update>;
 
             $(async fn $rpc(&self, request: tonic::Request<$request>) -> Result<tonic::Response<$response>, Status> {
-                let (_, mut extensions, request) = request.into_parts();
-                let context = extensions.remove::<(Arc<Call>, tracing::Span)>();
-                let (call, span) = context.ok_or_else(|| Error::internal("a call bypassed admission"))?;
-                let work = pin!(self.0.service.$method(&call, request));
-                let answer = Operation::$operation.observe(BINDING, span, work).await;
+                let work = pin!(self.front.service.$method(&self.call, request.into_inner()));
+                let answer = Operation::$operation.observe(BINDING, self.span.clone(), work).await;
                 Ok(tonic::Response::new(answer$(.map($convert))??))
             })*
         }

@@ -25,7 +25,8 @@ const PAGE: i64 = 100;
 /// Lookups see only the caller's own tasks with this agent.
 pub struct Incoming {
     pub(in crate::runtime) job: Arc<Job>,
-    pub(in crate::runtime) task: Option<Task>,
+    /// Boxed, since each of an agent's futures holds a copy of the turn.
+    pub(in crate::runtime) task: Option<Box<Task>>,
     pub(in crate::runtime) checkpoint: Option<Json>,
     pub(in crate::runtime) trace: Trace,
     pub(in crate::runtime) next_checkpoint: Mutex<Option<Vec<u8>>>,
@@ -79,7 +80,7 @@ impl Incoming {
 
     /// The task as this turn found it, when the turn is a follow-up or a rerun.
     pub fn task(&self) -> Option<&Task> {
-        self.task.as_ref()
+        self.task.as_deref()
     }
 
     /// 1, or more when the turn runs again because its server died.
