@@ -17,13 +17,13 @@ use crate::support::*;
 
 const FORMATS: [&str; 1] = ["1"];
 
-/// Leaves each kind of task behind. The draft is long enough to be stored packed.
+/// Leaves each kind of task behind.
 const RECORDED_AGENT: &str = r#"
     chunk() { echo '{"artifactUpdate":{"artifact":{"artifactId":"out","parts":['"$1"']},"append":true},"checkpoint":{"step":7}}'; }
     case $(cat) in
     *'"reply"'*) echo '{"message":{"parts":[{"text":"at once"}]}}' ;;
     *'"finish"'*) chunk '{"text":"안녕"}'; chunk '{"raw":"AP8=","filename":"a.bin"},{"url":"https://example.com/a"},{"data":{"a":[1,null]}}' ;;
-    *'"ask"'*) chunk '{"text":"'"$(printf 'draft %.0s' $(seq 700))"'"}'; echo '{"statusUpdate":{"status":{"state":"TASK_STATE_INPUT_REQUIRED","message":{"parts":[{"text":"Which?"}]}}}}' ;;
+    *'"ask"'*) chunk '{"text":"draft"}'; echo '{"statusUpdate":{"status":{"state":"TASK_STATE_INPUT_REQUIRED","message":{"parts":[{"text":"Which?"}]}}}}' ;;
     *'"run"'*) chunk '{"text":"half"}'; sleep 600 ;;
     esac"#;
 

@@ -5,7 +5,7 @@ use rusqlite::{Connection, OptionalExtension, Params, Result, ToSql, params};
 use uuid::Uuid;
 
 use super::keys::{founder, key};
-use super::packing::unpack;
+use super::packing::Unpacked;
 use crate::proto::TaskState;
 use crate::store::*;
 use crate::task::Position;
@@ -104,26 +104,25 @@ fn log(db: &Connection, task: &rusqlite::Row<'_>, span: Span) -> Result<Rows> {
     let mut rows = Rows::default();
     if let Some(seq) = task.get::<_, Option<i64>>(OPENING_SEQ)? {
         if span.after < seq && seq <= span.until {
-            rows.bodies.push(task.get(OPENING)?);
+            rows.bodies.push(task.get::<_, Unpacked>(OPENING)?.0);
         }
         if seq >= span.until {
             return Ok(rows);
         }
     }
     let mut statement = db.prepare_cached(
-        "SELECT seq, packed, body FROM events WHERE task = ?1 AND bulk = 0 AND seq > ?2 AND seq <= ?3
+        "SELECT seq, body FROM events WHERE task = ?1 AND bulk = 0 AND seq > ?2 AND seq <= ?3
          UNION ALL
-         SELECT seq, packed, body FROM events WHERE ?4 AND task = ?1 AND bulk = 1 AND seq > ?2 AND seq <= ?3
+         SELECT seq, body FROM events WHERE ?4 AND task = ?1 AND bulk = 1 AND seq > ?2 AND seq <= ?3
          ORDER BY seq",
     )?;
     let mut found =
         statement.query(params![span.task.as_bytes(), span.after, span.until, span.with_bulk])?;
-    let mut bytes = 0;
+    let mut bytes: usize = rows.bodies.iter().map(Vec::len).sum();
     while !rows.cut
         && let Some(row) = found.next()?
     {
-        let stored = row.get_ref(2)?.as_blob()?;
-        let body = if row.get(1)? { unpack(stored)? } else { stored.to_vec() };
+        let Unpacked(body) = row.get(1)?;
         bytes += body.len();
         rows.bodies.push(body);
         rows.cut = bytes >= READ_BYTES;

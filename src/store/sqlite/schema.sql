@@ -26,11 +26,10 @@ CREATE INDEX tasks_by_owner ON tasks (owner) WHERE owner IS NOT NULL;
 
 -- Tables with large values keep their rowid, so that a seek never reads a value.
 CREATE TABLE events (
-    task   BLOB NOT NULL,
-    bulk   INTEGER NOT NULL,
-    seq    INTEGER NOT NULL,
-    packed INTEGER NOT NULL, -- see packing.rs
-    body   BLOB NOT NULL,
+    task BLOB NOT NULL,
+    bulk INTEGER NOT NULL,
+    seq  INTEGER NOT NULL,
+    body BLOB NOT NULL, -- packed, as `opening` is: see packing.rs
     PRIMARY KEY (task, bulk, seq)
 ) STRICT;
 

@@ -11,7 +11,7 @@ use super::read::{self, all, listed, to_head, to_hook_key};
 use crate::proto::TaskState;
 use crate::store::*;
 
-/// The largest row of a log that fits on one page with its head.
+/// The largest packed row of a log that fits on one page with its head.
 const OPENING_BYTES: usize = 3 << 10;
 
 fn run(db: &Connection, sql: &str, params: impl Params) -> Result<usize> {
@@ -41,10 +41,12 @@ pub(super) fn commit(db: &Connection, batch: &Batch) -> Result<(Vec<Uuid>, usize
     let (mut lost, mut bytes, mut tally) = (Vec::new(), 0, Tally::default());
     for write in &batch.writes {
         let head = &write.head;
-        let (opening, rows) = split_opening(write);
+        let rows: Vec<_> =
+            write.rows.iter().map(|row| Row { body: pack(&row.body), ..*row }).collect();
+        let (opening, rest) = split_opening(write, &rows);
         if put_head(db, write, opening)? {
-            bytes += opening.map_or(0, |row| row.body.len()) + put_rows(db, head.id, rows)?;
-            put_rest(db, write)?;
+            put_rest(db, write, rest)?;
+            bytes += rows.iter().map(|row| row.body.len()).sum::<usize>();
             tally.add(&head.scope, head.at.state, 1);
             write.base.inspect(|base| tally.add(&head.scope, base.state, -1));
         } else if read::head(db, head.id)?.is_none_or(|stored| stored.version != head.version) {
@@ -61,8 +63,8 @@ pub(super) fn commit(db: &Connection, batch: &Batch) -> Result<(Vec<Uuid>, usize
 }
 
 /// The row that goes with the head, and those that go into `events`.
-fn split_opening(write: &Write) -> (Option<&Row>, &[Row]) {
-    match &write.rows[..] {
+fn split_opening<'a>(write: &Write, rows: &'a [Row]) -> (Option<&'a Row>, &'a [Row]) {
+    match rows {
         [first, rest @ ..]
             if write.base.is_none() && !first.bulk && first.body.len() <= OPENING_BYTES =>
         {
@@ -98,19 +100,11 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
     Ok(changed? == 1)
 }
 
-/// Returns the bytes that the rows take.
-fn put_rows(db: &Connection, task: Uuid, rows: &[Row]) -> Result<usize> {
-    let put = |Row { seq, bulk, body }: &Row| {
-        let packed = pack(body);
-        let body = packed.as_ref().unwrap_or(body);
-        let values = params![task.as_bytes(), bulk, seq, packed.is_some(), body];
-        run(db, "INSERT INTO events VALUES (?1, ?2, ?3, ?4, ?5)", values).map(|_| body.len())
-    };
-    rows.iter().map(put).sum()
-}
-
-fn put_rest(db: &Connection, write: &Write) -> Result<()> {
+fn put_rest(db: &Connection, write: &Write, rows: &[Row]) -> Result<()> {
     let task = write.head.id.as_bytes();
+    for Row { seq, bulk, body } in rows {
+        run(db, "INSERT INTO events VALUES (?1, ?2, ?3, ?4)", params![task, bulk, seq, body])?;
+    }
     for (note, body) in
         [(Note::Assignment, &write.assignment), (Note::Checkpoint, &write.checkpoint)]
     {

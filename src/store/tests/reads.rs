@@ -1,5 +1,6 @@
 //! Reading spans of a task's log.
 
+use rand::distr::{Alphanumeric, SampleString};
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
@@ -43,8 +44,9 @@ async fn a_span_gives_its_rows_in_order_with_or_without_bulk(site: Site) {
 
 async fn a_log_reads_the_same_whatever_the_size_of_its_first_row(site: Site) {
     let store = site.open().await;
-    for size in [1, 3072, 3073, 9000] {
-        let first = "x".repeat(size);
+    for size in [1, 3000, 3100, 9000] {
+        // Random, so that packing leaves it as large.
+        let first = Alphanumeric.sample_string(&mut StdRng::seed_from_u64(1), size);
         let write = logged([(3, false, first.clone().into())]).with(|it| it.head.at.seq = 3);
         let head = store.put(write).await;
         let task = store.put(advance(&head, Completed)).await.id;
@@ -62,11 +64,12 @@ async fn a_log_reads_the_same_whatever_the_size_of_its_first_row(site: Site) {
 
 async fn rows_read_back_the_same_however_well_they_pack(site: Site) {
     let (store, mut random) = (site.open().await, StdRng::seed_from_u64(1));
-    for size in [0, 4096, 4097, 70_000] {
+    for size in [0, 1, 3000, 3100, 70_000] {
         for highest in [0, 3, u8::MAX] {
             let body: Vec<_> = (0..size).map(|_| random.random_range(0..=highest)).collect();
-            let task = store.put(logged([(1, true, body.clone())])).await.id;
-            assert_eq!(store.read(whole(task)).await.unwrap().bodies, [body]);
+            let rows = [1, 2].map(|seq| (seq, false, body.clone()));
+            let task = store.put(logged(rows)).await.id;
+            assert_eq!(store.read(whole(task)).await.unwrap().bodies, [&*body, &*body]);
         }
     }
 }
@@ -98,7 +101,7 @@ async fn only_the_whole_id_finds_a_task(site: Site) {
 async fn a_read_is_cut_by_size_but_always_gives_a_row(site: Site) {
     let store = site.open().await;
     let half = READ_BYTES / 2;
-    let rows = [(1, true, half), (2, false, half), (3, true, 3 * READ_BYTES), (4, false, 7)];
+    let rows = [(1, false, half), (2, true, half), (3, true, 3 * READ_BYTES), (4, false, 7)];
     let task = store.put(logged(rows.map(|(seq, bulk, size)| (seq, bulk, vec![0; size])))).await.id;
     for (after, with_bulk, sizes, cut) in [
         (0, true, vec![half, half], true),
