@@ -64,6 +64,16 @@ async fn tasks_move_into_the_database_long_before_the_write_ahead_log_is_full() 
     assert_eq!(server.client().get(&task.id).await.unwrap(), task);
 }
 
+#[tokio::test]
+async fn the_request_of_a_running_turn_counts_towards_a_checkpoint_however_well_its_task_packs() {
+    let setup = Setup::new(&[]);
+    let server = setup.start().await;
+    let parts = vec![Part::text("sleep 60000"), Part::text("x".repeat(200_000))];
+    server.client().start(Message { parts, ..Message::user("") }).await;
+    let size = || std::fs::metadata(setup.path("a2ad.db")).unwrap().len();
+    eventually("a checkpoint", async || (size() > 200_000).then_some(())).await;
+}
+
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_full_disk_gives_a_prompt_error_and_the_server_recovers_by_itself() {

@@ -36,7 +36,7 @@ impl<'a> Tally<'a> {
     }
 }
 
-/// Returns the tasks whose writes lost, and how many bytes of events it stored.
+/// Returns the tasks whose writes lost, and how many bytes of events and notes it stored.
 pub(super) fn commit(db: &Connection, batch: &Batch) -> Result<(Vec<Uuid>, usize)> {
     let (mut lost, mut bytes, mut tally) = (Vec::new(), 0, Tally::default());
     for write in &batch.writes {
@@ -46,7 +46,8 @@ pub(super) fn commit(db: &Connection, batch: &Batch) -> Result<(Vec<Uuid>, usize
         let (opening, rest) = split_opening(write, &rows);
         if put_head(db, write, opening)? {
             put_rest(db, write, rest)?;
-            bytes += rows.iter().map(|row| row.body.len()).sum::<usize>();
+            let notes = write.assignment.iter().chain(&write.checkpoint);
+            bytes += rows.iter().map(|row| &row.body).chain(notes).map(Vec::len).sum::<usize>();
             tally.add(&head.scope, head.at.state, 1);
             write.base.inspect(|base| tally.add(&head.scope, base.state, -1));
         } else if read::head(db, head.id)?.is_none_or(|stored| stored.version != head.version) {
