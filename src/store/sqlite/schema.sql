@@ -20,7 +20,7 @@ CREATE TABLE tasks (
 
 -- An unfiltered list merges the eight states, which saves a third index on every write.
 CREATE INDEX tasks_by_state ON tasks (scope, state, stamp);
--- Most tasks found their context, whose id then leads to them without this index.
+-- Most tasks are their context's founder, to which its id leads without this index.
 CREATE INDEX tasks_by_context ON tasks (context, scope, stamp, key, state) WHERE founder = 0;
 CREATE INDEX tasks_by_owner ON tasks (owner) WHERE owner IS NOT NULL;
 
