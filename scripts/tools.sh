@@ -76,14 +76,3 @@ need_node() {
     fi
     ln -sfn "$home/node_modules" "$1/node_modules"
 }
-
-# need_release NUMBER COMMIT: an earlier release of a2ad, built from the git history into its own folder.
-need_release() {
-    local home=$tools/release-$1
-    [[ -x $home/bin/a2ad ]] && return
-    mkdir -p "$home/source"
-    git -C "$root" archive "$2" | tar --extract --directory "$home/source"
-    # The target folder is shared, so that the dependencies are not compiled twice.
-    cargo install --quiet --locked --debug --path "$home/source" --root "$home" \
-        --target-dir "${CARGO_TARGET_DIR:-$root/target}" >&2
-}

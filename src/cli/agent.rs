@@ -91,7 +91,7 @@ pub(super) struct AgentSettings {
     /// How often a turn may be started when its server or worker dies under it [default: 1]
     #[arg(long, value_name = "N")]
     max_attempts: Option<u32>,
-    /// Read appended text back as one part [default: true for workers, else false]
+    /// Read appended text back as one part [default: true]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
     join_text: Option<bool>,
     /// How many of the last messages the task that a turn is given has [default: all]

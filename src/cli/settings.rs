@@ -40,10 +40,10 @@ pub(super) struct Settings {
     /// How long a silent replica or worker keeps its work [default: 10s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     lease: Option<Duration>,
-    /// Give a repeated message the same task or reply, and run the agent once
-    #[arg(long, value_parser = BoolishValueParser::new())]
-    dedupe: bool,
-    /// How long --dedupe recognises a message [default: 24h]
+    /// Give a repeated message the same task or reply, and run the agent once [default: true]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    dedupe: Option<bool>,
+    /// How long a repeated message is recognised, and no longer than --retain [default: 24h]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     dedupe_window: Option<Duration>,
     /// Remove tasks this long after they end [default: never]
@@ -180,11 +180,12 @@ pub(super) use pass;
 impl Settings {
     pub(super) fn apply(&self, mut builder: Builder) -> Result<Builder, BoxError> {
         builder = builder.storage(self.store.parse()?);
-        if self.dedupe {
-            builder = builder.dedupe(self.dedupe_window.unwrap_or(Duration::from_secs(24 * 3600)));
-        } else if self.dedupe_window.is_some() {
-            return Err("dedupe-window is only for dedupe".into());
-        }
+        builder = match (self.dedupe, self.dedupe_window) {
+            (Some(false), Some(_)) => return Err("dedupe-window has no use with dedupe off".into()),
+            (Some(false), None) => builder.without_dedupe(),
+            (_, Some(window)) => builder.dedupe(window),
+            (_, None) => builder,
+        };
         if !self.card_bindings.is_empty() {
             builder = builder.card_bindings(&self.card_bindings);
         }

@@ -116,7 +116,7 @@ impl Attempt {
                 return Box::pin(self.decline(reason)).await;
             }
             Some(Ok(Ok(Outcome(Ending::Park { wait, checkpoint, memory })))) => {
-                return Box::pin(self.park(wait, Staged { checkpoint, memory, child: None })).await;
+                return self.park(wait, Staged { checkpoint, memory, child: None });
             }
             Some(Ok(Ok(_))) if stop.reason().is_some() => return tracing::debug!("the turn ended"),
             Some(Ok(Ok(_))) => "it returned without ending its turn".to_owned(),
@@ -168,7 +168,7 @@ impl Attempt {
         if is_running { Ok(()) } else { Err(self.stopped()) }
     }
 
-    async fn park(&self, wait: Wait, staged: Staged) {
+    fn park(&self, wait: Wait, staged: Staged) {
         let wakes = self.request.wakes;
         if wakes >= 1024 && wakes.is_power_of_two() && wait.time.is_none() {
             tracing::warn!(
@@ -176,10 +176,8 @@ impl Attempt {
                 "a task keeps waiting; a wait ends at once if no child is unfinished"
             );
         }
-        if self.wait_for_upgrade().await.is_ok() {
-            // A turn that was stopped already has its ending.
-            let _ = self.write(Input::Park(self.request.for_wake().into(), wait), staged);
-        }
+        // A turn that was stopped already has its ending.
+        let _ = self.write(Input::Park(self.request.for_wake().into(), wait), staged);
     }
 
     fn check(&self, input: &Input, staged: &Staged) -> Result<()> {

@@ -3,11 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use futures_util::TryFutureExt;
 use tokio::sync::{MappedMutexGuard, MutexGuard};
-use tokio::time::sleep;
 use tonic::async_trait;
 use uuid::Uuid;
 
@@ -76,7 +74,6 @@ impl Attempt {
             self.write(Input::Accept, Staged { checkpoint, ..Staged::default() })?;
             return Ok(known.id);
         }
-        self.wait_for_upgrade().await?;
         if children.by_key.len() % RECOUNT_CALLS == RECOUNT_CALLS - 1 {
             self.flush().await?;
             let counted = self.turn.retry_or_fail(|| self.tree_size()).await;
@@ -198,22 +195,6 @@ impl Attempt {
             task = self.read_within_budget(settled) => task,
         }
         .ok_or_else(|| self.stopped())
-    }
-
-    /// Waits until no replica of format 1 runs, since one would take a woken turn for a new one, and
-    /// would end a child without telling its parent.
-    pub(super) async fn wait_for_upgrade(&self) -> Result<(), Stopped> {
-        let must_wait = || self.turn.runner.writer.has_older_replicas();
-        if must_wait() {
-            tracing::warn!("a call or a wait is held until the replicas of release 1 have stopped");
-        }
-        while must_wait() {
-            if self.turn.stop.reason().is_some() {
-                return Err(self.stopped());
-            }
-            sleep(Duration::from_millis(100)).await;
-        }
-        Ok(())
     }
 
     async fn lend_slot(&self) -> Arc<Loan> {

@@ -37,7 +37,13 @@ impl AgentConfig {
             extended_card: None,
             callers: Vec::new(),
             callees: Vec::new(),
-            rules: Rules { concurrency, queue: 1000, max_attempts: 1, ..Rules::default() },
+            rules: Rules {
+                concurrency,
+                queue: 1000,
+                max_attempts: 1,
+                joins_text: true,
+                ..Rules::default()
+            },
             workers: None,
         }
     }
@@ -100,7 +106,7 @@ impl AgentConfig {
     }
 
     /// Whether text that is appended to an artifact reads back as one part. Streams carry each chunk
-    /// either way. By default only [workers](crate::agents::Workers) have this on.
+    /// either way. It is on by default.
     pub fn join_text(mut self, joins: bool) -> Self {
         self.rules.joins_text = joins;
         self

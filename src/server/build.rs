@@ -81,7 +81,9 @@ impl Builder {
             draining: turns.draining.clone(),
         };
         let damage_handler = DamageHandler { agents: table.clone(), damaged: damaged.into() };
-        let sweeper = Sweeper { writer: writer.clone(), retain: self.retain, dedupe: self.dedupe };
+        // A repeat is answered from its task, so it cannot be recognised for longer than that is kept.
+        let dedupe = self.dedupe.map(|window| window.min(self.retain.unwrap_or(window)));
+        let sweeper = Sweeper { writer: writer.clone(), retain: self.retain, dedupe };
 
         let service = Service {
             reader,
@@ -98,7 +100,7 @@ impl Builder {
             serves_v0_3: self.serves_v0_3,
             tenants: Default::default(),
             stopping: turns.stopping.clone(),
-            dedupe: self.dedupe,
+            dedupe,
             inline_limit: self.inline_limit,
             streams: Quota::new("open streams", self.caller_streams),
             rate: Default::default(),
@@ -245,11 +247,7 @@ impl Builder {
                 "this memory-budget needs a max-task-size of at most {task} and a max-request-size of at most {request}"
             )));
         }
-        let outlived = self.retain.zip(self.dedupe).is_some_and(|(retain, window)| retain < window);
-        require(
-            !outlived,
-            "retain must be at least the dedupe window, or a repeat would find its task gone",
-        )
+        Ok(())
     }
 }
 

@@ -55,7 +55,7 @@ impl Builder {
             drain: Duration::from_secs(25),
             drain_delay: Duration::ZERO,
             lease: Duration::from_secs(10),
-            dedupe: None,
+            dedupe: Some(Duration::from_secs(24 * 3600)),
             retain: None,
             public_url: None,
             card_bindings: None,
@@ -112,9 +112,15 @@ impl Builder {
         Self { lease, ..self }
     }
 
-    /// Gives the same message from the same caller the same task or reply for this long.
+    /// Gives the same message from the same caller the same task or reply for this long. The default
+    /// is 24 hours, and a shorter [`retain`](Self::retain) shortens it.
     pub fn dedupe(self, window: Duration) -> Self {
         Self { dedupe: Some(window), ..self }
+    }
+
+    /// Takes every message that a client sends as a new one, even if it is a repeat.
+    pub fn without_dedupe(self) -> Self {
+        Self { dedupe: None, ..self }
     }
 
     /// Removes tasks this long after they end. By default nothing is removed.

@@ -136,11 +136,6 @@ impl Service {
     ) -> Result<(Config, QuotaPermit)> {
         config.tenant = target.scope.tenant.to_string();
         self.push.check(&config)?;
-        // A replica of release 1 that took the webhook over would deliver it in the wrong form.
-        if call.options.is_v0_3 && self.writer.has_older_replicas() {
-            return Err(Kind::Unavailable
-                .because("webhooks for A2A 0.3 need every replica upgraded; try again"));
-        }
         if config.id.is_empty() {
             config.id = new_id();
         }

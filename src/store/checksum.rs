@@ -1,8 +1,8 @@
 //! The checksums by which damaged rows are told from whole ones.
 //!
 //! A body starts with a marker and the CRC-32 of its subject and content. Together they are a
-//! protobuf field that no message declares, so a replica of format 1 passes over them. A body
-//! without the marker was written in format 1, and is taken as it is.
+//! protobuf field that no message declares, so no content starts that way. A body without the
+//! marker was written in format 1, and is taken as it is.
 
 use crc32fast::Hasher;
 use uuid::Uuid;
@@ -85,7 +85,11 @@ mod tests {
         let event = Event { declined: Some("busy".into()), ..Event::default() };
         let run = Run { first: 3, events: vec![event] };
         let body = subject.with_checksum(&run.encode_to_vec());
-        assert_eq!(Run::decode(&*body).unwrap(), run, "format 1 must pass over the checksum");
+        assert_eq!(
+            Run::decode(&*body).unwrap(),
+            run,
+            "the checksum must be no field of the content"
+        );
         assert!(Subject::Log(Uuid::from_u128(2)).checked(&body).is_err());
         for bit in 0..body.len() * 8 {
             let mut damaged = body.clone();

@@ -173,10 +173,6 @@ pub(crate) trait SharedStore: Send + Sync {
     /// To limit its size, the answer may stop at any range after the first.
     async fn read_many(&self, ranges: &[LogRange]) -> StoreResult<Vec<Vec<Vec<u8>>>>;
 
-    /// Whether a replica that writes an older format held a lease at the last renewal. While one
-    /// does, nothing may be written that it would misread.
-    fn has_older_replicas(&self) -> bool;
-
     /// Waits until the task's head, as it has been read, would survive a failover.
     async fn confirm(&self, task: Uuid) -> StoreResult<()>;
 

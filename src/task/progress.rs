@@ -100,8 +100,6 @@ pub(crate) struct Progress {
     pub(crate) at: Position,
     pub(crate) artifact_ids: BTreeSet<String>,
     pub(crate) size_limit: usize,
-    /// A replica of format 1 may read the events, so they must hold nothing that it would misread.
-    pub(crate) keeps_format_1: bool,
     pub(crate) joins_text: bool,
     /// The artifacts whose chunks are joined even if `joins_text` is off.
     pub(crate) file_ids: BTreeSet<String>,
@@ -124,7 +122,6 @@ impl Progress {
             at,
             artifact_ids: BTreeSet::new(),
             size_limit,
-            keeps_format_1: false,
             joins_text: false,
             file_ids: BTreeSet::new(),
             attempt: 1,
@@ -221,7 +218,7 @@ impl Progress {
                 let joins_text = update.append
                     && (self.joins_text || update.artifact.as_ref().is_some_and(is_file));
                 // An empty last chunk is stored without its part, so that it adds nothing to the artifact.
-                let only_closes = !self.keeps_format_1 && drop_closing_part(&mut update);
+                let only_closes = drop_closing_part(&mut update);
                 Event { joins_text, only_closes, ..Event::for_artifact(&update) }
             }
         }

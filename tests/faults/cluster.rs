@@ -20,10 +20,10 @@ use crate::failover;
 use crate::link::Link;
 use crate::pair::Pair;
 use crate::postgres::Postgres;
+use crate::run::setting;
 use crate::support::{BINDINGS, Client, eventually, http, within};
 use crate::trees::Journal;
 use crate::trees::plan::DEMO;
-use crate::upgrade::Release;
 use crate::workers::{self, Health};
 
 pub const LEASE: Duration = Duration::from_secs(1);
@@ -48,8 +48,6 @@ pub enum Agent {
 
 pub struct Cluster {
     pub agent: Agent,
-    /// The release that every replica starts as.
-    pub from: Release,
     pub replicas: Vec<Replica>,
     pub journal: Arc<Journal>,
     /// The database, if it has a standby.
@@ -63,8 +61,6 @@ pub struct Replica {
     pub workers: Vec<watch::Sender<Health>>,
     /// The name under which it serves the demo agent.
     pub demo: &'static str,
-    /// The release of its next process.
-    pub release: Mutex<Release>,
     /// Where its workers connect.
     channel: watch::Sender<Option<Channel>>,
     _working: JoinSet<()>,
@@ -76,37 +72,31 @@ pub struct Replica {
 
 struct Process {
     child: Child,
-    release: Release,
     base: String,
     /// One for each binding.
     clients: [Client; 3],
 }
 
 impl Cluster {
-    pub async fn on_sqlite(agent: Agent, from: Release) -> Self {
-        Self::start(agent, from, vec![("sqlite:a2ad.db".into(), None)], LEASE).await
+    pub async fn on_sqlite(agent: Agent) -> Self {
+        Self::start(agent, vec![("sqlite:a2ad.db".into(), None)], LEASE).await
     }
 
-    pub async fn on_postgres(agent: Agent, from: Release) -> Self {
+    pub async fn on_postgres(agent: Agent) -> Self {
         let postgres = Postgres::create().await;
         let links = join_all([(); 3].map(|()| Link::start(postgres.address()))).await;
         let stores = links.into_iter().map(|link| (postgres.url_through(link.address), Some(link)));
-        Self::start(agent, from, stores.collect(), LEASE).await
+        Self::start(agent, stores.collect(), LEASE).await
     }
 
     pub async fn with_standby(agent: Agent, replicas: usize) -> Self {
         let pair = Pair::start(replicas).await;
         let stores = (0..replicas).map(|index| (pair.url(index), None)).collect();
-        let cluster = Self::start(agent, Release::Current, stores, failover::LEASE).await;
+        let cluster = Self::start(agent, stores, failover::LEASE).await;
         Self { pair: Some(pair), ..cluster }
     }
 
-    async fn start(
-        agent: Agent,
-        from: Release,
-        stores: Vec<(String, Option<Link>)>,
-        lease: Duration,
-    ) -> Self {
+    async fn start(agent: Agent, stores: Vec<(String, Option<Link>)>, lease: Duration) -> Self {
         let journal = Arc::<Journal>::default();
         let replica = |(index, (store, link))| {
             // The third replica has no workers, so its turns must run on the others.
@@ -121,12 +111,11 @@ impl Cluster {
             let (config, demo) =
                 if agent == Agent::Workers { (WORKERS_CONFIG, DEMO) } else { ("", "") };
             fs::write(dir.path().join("a2ad.toml"), config).unwrap();
-            let release = Mutex::new(from);
-            Replica { link, workers, demo, release, channel, _working, store, lease, dir, process }
+            Replica { link, workers, demo, channel, _working, store, lease, dir, process }
         };
         let replicas: Vec<_> = stores.into_iter().enumerate().map(replica).collect();
         join_all(replicas.iter().map(Replica::start)).await;
-        Self { agent, from, replicas, journal, pair: None }
+        Self { agent, replicas, journal, pair: None }
     }
 
     pub fn is_shared(&self) -> bool {
@@ -144,11 +133,6 @@ impl Replica {
     /// `None` while there is no process, since another program may get its port.
     pub fn client(&self, binding: usize) -> Option<Client> {
         Some(self.process.lock().as_ref()?.clients[binding].clone())
-    }
-
-    /// The release of its process, if it has one.
-    pub fn running(&self) -> Option<Release> {
-        Some(self.process.lock().as_ref()?.release)
     }
 
     pub async fn is_ready(&self) -> bool {
@@ -174,8 +158,8 @@ impl Replica {
 
     async fn spawn(&self) -> Option<Process> {
         let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
-        let release = *self.release.lock();
-        let mut child = Command::new(fs::canonicalize(release.binary()).unwrap())
+        let binary: PathBuf = setting("FAULTS_BINARY", env!("CARGO_BIN_EXE_a2ad").into());
+        let mut child = Command::new(fs::canonicalize(binary).unwrap())
             .args(["serve", "--store", &self.store, "--lease", &format!("{:?}", self.lease)])
             .args(FLAGS.split_whitespace())
             .arg("--config=a2ad.toml")
@@ -196,7 +180,7 @@ impl Replica {
             Client::from_parts(base.clone(), binding, channel.clone(), kept.clone())
                 .header("a2a-extensions", SEQUENCE)
         });
-        Some(Process { child, release, base, clients })
+        Some(Process { child, base, clients })
     }
 
     fn pid(&self) -> Pid {

@@ -6,7 +6,6 @@ use a2ad::proto::stream_response::Payload;
 use a2ad::proto::{Role, Task, TaskState, TaskStatus};
 
 use crate::support::output;
-use crate::upgrade::Release;
 
 /// All that came of one opening message.
 #[derive(Clone, Debug, Default)]
@@ -37,9 +36,6 @@ pub enum Owed {
 #[derive(Clone, Debug, Default)]
 pub struct Call {
     pub op: Op,
-    /// The release that it went to, and whether the other was running too.
-    pub release: Release,
-    pub while_mixed: bool,
     /// Since the start of the run.
     pub began: Duration,
     pub ended: Duration,

@@ -22,33 +22,31 @@ mod races;
 mod run;
 mod standby;
 mod trees;
-mod upgrade;
 mod webhooks;
 mod workers;
 
 use cluster::{Agent, Cluster};
-use upgrade::Release;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn one_sqlite_server_keeps_its_promises_under_faults() {
-    run::run(Cluster::on_sqlite(Agent::Demo, Release::Current).await).await;
+    run::run(Cluster::on_sqlite(Agent::Demo).await).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL, and crashes it: run it under scripts/with-postgres"]
 async fn three_postgres_replicas_keep_their_promises_under_faults() {
-    run::run(Cluster::on_postgres(Agent::Demo, Release::Current).await).await;
+    run::run(Cluster::on_postgres(Agent::Demo).await).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn one_sqlite_server_with_workers_keeps_its_promises_under_faults() {
-    run::run(Cluster::on_sqlite(Agent::Workers, Release::Current).await).await;
+    run::run(Cluster::on_sqlite(Agent::Workers).await).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL, and crashes it: run it under scripts/with-postgres"]
 async fn three_postgres_replicas_with_workers_keep_their_promises_under_faults() {
-    run::run(Cluster::on_postgres(Agent::Workers, Release::Current).await).await;
+    run::run(Cluster::on_postgres(Agent::Workers).await).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -61,16 +59,4 @@ async fn three_postgres_replicas_keep_their_promises_through_failovers() {
 #[ignore = "needs PostgreSQL: run it under scripts/with-postgres"]
 async fn three_postgres_replicas_with_workers_keep_their_promises_through_failovers() {
     run::run(Cluster::with_standby(Agent::Workers, 3).await).await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs release 1: run scripts/test-all"]
-async fn one_sqlite_server_keeps_its_promises_through_an_upgrade() {
-    run::run(Cluster::on_sqlite(Agent::Demo, Release::First).await).await;
-}
-
-#[tokio::test(flavor = "multi_thread")]
-#[ignore = "needs PostgreSQL and release 1: run scripts/test-all"]
-async fn three_postgres_replicas_keep_their_promises_through_an_upgrade() {
-    run::run(Cluster::on_postgres(Agent::Demo, Release::First).await).await;
 }

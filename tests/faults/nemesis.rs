@@ -16,7 +16,6 @@ use crate::link::Mode;
 use crate::pair::Pair;
 use crate::postgres;
 use crate::support::eventually;
-use crate::upgrade::{self, Release};
 use crate::workers::Health;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,8 +39,6 @@ pub enum Fault {
     /// The primary becomes read-only under its open connections.
     DemotePrimary,
     LoseStandbyThenPrimary,
-    /// A process of release 1 is killed or drained, and one of this release takes its place.
-    Upgrade,
 }
 
 use Fault::*;
@@ -65,8 +62,6 @@ pub fn faults_per_round(cluster: &Cluster) -> usize {
 
 pub struct Nemesis {
     pub random: SmallRng,
-    /// How many faults the whole run will have, apart from upgrades.
-    pub planned: usize,
     pub dealt: BTreeMap<Fault, usize>,
 }
 
@@ -80,23 +75,14 @@ impl Nemesis {
         deck.shuffle(random);
         let mut victims: Vec<_> = cluster.replicas.iter().collect();
         while !deck.is_empty() {
-            let dealt = self.dealt.iter().filter(|(it, _)| **it != Upgrade).map(|(_, count)| count);
-            if upgrade::is_due(cluster, dealt.sum(), self.planned) && !deck.contains(&Upgrade) {
-                // It is dealt first, so that the faults that strike with it take it into account.
-                deck.push(Upgrade);
-            }
             victims.shuffle(random);
             let at_once = random.random_range(1..=victims.len());
-            let strikes = victims[..at_once].iter().filter_map(|victim| {
-                Some((victim, deck.pop_if(|fault| upgrade::allows(cluster, victim, *fault))?))
-            });
+            let strikes =
+                victims[..at_once].iter().filter_map(|victim| Some((victim, deck.pop()?)));
             let strikes = strikes.map(|(victim, fault)| {
                 let lacks_workers =
                     matches!(fault, KillWorker | FreezeWorker) && victim.workers.is_empty();
                 let victim = if lacks_workers { &cluster.replicas[0] } else { victim };
-                if fault == Upgrade {
-                    *victim.release.lock() = Release::Current;
-                }
                 *self.dealt.entry(fault).or_default() += 1;
                 let (delay, size) = (random.random_range(200..900), random.random());
                 async move {
@@ -126,8 +112,8 @@ impl Nemesis {
 async fn strike(fault: Fault, victim: &Replica, size: f64) {
     let leases = |least: f64, most: f64| sleep(LEASE.mul_f64(least + size * (most - least)));
     match fault {
-        Kill | Drain | Upgrade => {
-            if fault == Kill || (fault == Upgrade && size < 0.5) {
+        Kill | Drain => {
+            if fault == Kill {
                 victim.kill().await
             } else {
                 victim.drain().await

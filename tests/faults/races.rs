@@ -7,12 +7,11 @@ use serde_json::json;
 use crate::cluster::{Agent, Cluster};
 use crate::link::Mode;
 use crate::support::eventually;
-use crate::upgrade::Release;
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL: run it under scripts/with-postgres"]
 async fn a_claim_that_arrives_after_its_replica_gave_up_on_it_strands_no_task() {
-    let cluster = Cluster::on_postgres(Agent::Demo, Release::Current).await;
+    let cluster = Cluster::on_postgres(Agent::Demo).await;
     let [owner, heir, third] = &cluster.replicas[..] else { panic!("not three replicas") };
     third.kill().await;
     let link = heir.link.as_ref().unwrap();
@@ -31,7 +30,7 @@ async fn a_claim_that_arrives_after_its_replica_gave_up_on_it_strands_no_task() 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL: run it under scripts/with-postgres"]
 async fn a_task_that_leaves_a_replica_and_returns_between_two_polls_is_not_stranded() {
-    let cluster = Cluster::on_postgres(Agent::Workers, Release::Current).await;
+    let cluster = Cluster::on_postgres(Agent::Workers).await;
     let [taker, other, first] = &cluster.replicas[..] else { panic!("not three replicas") };
     other.kill().await;
     let (link, client) = (first.link.as_ref().unwrap(), first.client(0).unwrap());
@@ -51,7 +50,7 @@ async fn a_task_that_leaves_a_replica_and_returns_between_two_polls_is_not_stran
 #[ignore = "needs PostgreSQL: run it under scripts/with-postgres"]
 async fn a_subscriber_hears_of_another_replicas_write_while_calls_hold_every_connection() {
     const CONNECTIONS_FOR_CALLS: usize = 8;
-    let cluster = Cluster::on_postgres(Agent::Demo, Release::Current).await;
+    let cluster = Cluster::on_postgres(Agent::Demo).await;
     let [owner, busy, _] = &cluster.replicas[..] else { panic!("not three replicas") };
     let (link, client) = (busy.link.as_ref().unwrap(), busy.client(0).unwrap());
     let task = owner.client(0).unwrap().start("sleep 600000").await;

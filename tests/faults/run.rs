@@ -21,7 +21,6 @@ use crate::nemesis::{Nemesis, faults_per_round};
 use crate::player::Player;
 use crate::postgres;
 use crate::trees;
-use crate::upgrade::{self, Release};
 use crate::webhooks::Webhooks;
 
 /// About how long a round's faults take. Its tasks are spread over that time.
@@ -47,15 +46,12 @@ pub fn setting<T: FromStr<Err: Debug>>(name: &str, default: T) -> T {
 
 pub async fn run(cluster: Cluster) {
     let seed = setting("FAULTS_SEED", 1);
-    let is_rolling = cluster.from == Release::First && cluster.is_shared();
-    let least = if is_rolling { upgrade::LEAST_ROUNDS } else { 1 };
     let per_round = faults_per_round(&cluster);
-    let rounds = setting("FAULTS_COUNT", 0_usize).div_ceil(per_round).max(least);
+    let rounds = setting("FAULTS_COUNT", 0_usize).div_ceil(per_round).max(1);
     let tasks = setting("FAULTS_TASKS", 500_usize).div_ceil(rounds);
     let webhooks = Webhooks::start().await;
     let world = Arc::new(World { seed, started: Instant::now(), cluster, webhooks });
-    let (random, planned) = (SmallRng::seed_from_u64(seed), rounds * per_round);
-    let mut nemesis = Nemesis { random, planned, dealt: BTreeMap::new() };
+    let mut nemesis = Nemesis { random: SmallRng::seed_from_u64(seed), dealt: BTreeMap::new() };
     let (mut players, mut stuck) = (Vec::new(), false);
 
     // A round's tasks must end before the next faults, which would shake a stuck task loose.
@@ -82,9 +78,6 @@ pub async fn run(cluster: Cluster) {
         audits.buffer_unordered(AUDITS_AT_ONCE).map(Result::unwrap).collect().await;
     println!("seed {seed}, {:.0?}, faults: {:?}", world.started.elapsed(), nemesis.dealt);
     judge(&world.cluster, &stories, nemesis.dealt.values().sum()).await;
-    if world.cluster.from == Release::First {
-        upgrade::assert_migrated(&world.cluster).await;
-    }
 }
 
 /// Starts players until there are `tasks` and the faults are over, and waits for them all.
@@ -174,10 +167,7 @@ async fn judge(cluster: &Cluster, stories: &[Story], faults: usize) {
         ("workers lost", log.matches("a worker is lost").count()),
         ("database answers lost", links.map(|link| link.lost_answers()).sum()),
     ];
-    let mut cases = if cluster.agent == Agent::Workers { trees::cases(&nodes) } else { Vec::new() };
-    if cluster.from == Release::First {
-        cases.extend(upgrade::figures(cluster, stories));
-    }
+    let cases = if cluster.agent == Agent::Workers { trees::cases(&nodes) } else { Vec::new() };
     figures.iter().chain(&cases).for_each(|(what, count)| println!("{count:>9} {what}"));
 
     let mut violations = BTreeMap::new();

@@ -17,26 +17,20 @@ use super::{Binding, Client, eventually, within};
 #[derive(Clone)]
 pub struct Setup {
     pub dir: Arc<TempDir>,
-    binary: PathBuf,
     args: Vec<String>,
     env: Vec<(String, String)>,
 }
 
 impl Setup {
     pub fn new(args: &[&str]) -> Self {
-        let (dir, binary) = (Arc::new(TempDir::new().unwrap()), env!("CARGO_BIN_EXE_a2ad").into());
-        Self { dir, binary, args: Vec::new(), env: Vec::new() }.args(args)
+        let dir = Arc::new(TempDir::new().unwrap());
+        Self { dir, args: Vec::new(), env: Vec::new() }.args(args)
     }
 
     /// A later flag replaces an earlier one of the same name.
     pub fn args(mut self, args: &[&str]) -> Self {
         self.args.extend(args.iter().map(ToString::to_string));
         self
-    }
-
-    /// Runs another build of `a2ad`.
-    pub fn binary(self, binary: impl Into<PathBuf>) -> Self {
-        Self { binary: binary.into(), ..self }
     }
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
@@ -59,7 +53,7 @@ impl Setup {
     }
 
     pub fn command(&self, subcommand: &[&str]) -> Command {
-        let mut command = Command::new(&self.binary);
+        let mut command = Command::new(env!("CARGO_BIN_EXE_a2ad"));
         command.args(subcommand).args(&self.args).current_dir(self.dir.path());
         command
             .env_remove("RUST_LOG")

@@ -36,12 +36,7 @@ impl Line {
         let fields = line.as_object_mut().ok_or("it is not a JSON object")?;
         let checkpoint = fields.remove("checkpoint");
         fields.retain(|_, value| !value.is_null());
-        let has_event = fields.keys().any(|key| EVENT_KEYS.contains(&key.as_str()));
-        // Release 1 ignored any other key beside an event, so there only an object counts as one of these.
-        let mut take = |key: &str| match fields.get(key)?.is_object() || !has_event {
-            true => fields.remove(key),
-            false => None,
-        };
+        let mut take = |key: &str| fields.remove(key);
         let memory: Option<_> = serde_json::from_value(take("memory").unwrap_or_default())
             .map_err(|_| "memory: must be an object")?;
         let command = take_command(take)?;

@@ -58,7 +58,7 @@ impl Workers {
 impl From<Workers> for AgentConfig {
     fn from(settings: Workers) -> Self {
         let host = Arc::new(Host { settings, pool: OnceLock::new() });
-        Self::new(WorkerAgent(host.clone())).with_workers(host).join_text(true)
+        Self::new(WorkerAgent(host.clone())).with_workers(host)
     }
 }
 

@@ -56,15 +56,10 @@ impl InFlight {
         let note = |note, content: Vec<u8>| Subject::Note(head.id, note).with_checksum(&content);
         let request = pending.request.filter(|_| has_next_turn);
         let memory = Subject::Memory(&head.scope, &head.context_id);
-        // A replica of format 1 reads a checkpoint as JSON, and so cannot pass over a checksum.
-        let checkpoint = pending.checkpoint.map(|json| match writer.log.has_older_replicas() {
-            true => json,
-            false => note(Note::Checkpoint, json),
-        });
         let write = Write {
             rows: rows(head.id, &run, pending.bytes),
             request: request.map(|it| note(Note::TurnRequest, it.encode_to_vec())),
-            checkpoint,
+            checkpoint: pending.checkpoint.map(|json| note(Note::Checkpoint, json)),
             memory: pending.memory.map(|json| memory.with_checksum(&json)),
             dedupe_key: pending.dedupe_key,
             webhook: pending.webhook,

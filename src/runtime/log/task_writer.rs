@@ -151,7 +151,6 @@ impl TaskWriter {
                     let now =
                         if matches!(change, Change::Artifact(_)) { 0 } else { self.log.now() };
                     let size = task.progress.at.size;
-                    task.progress.keeps_format_1 = self.log.has_older_replicas();
                     let event = task.progress.advance(change, now).map_err(Refused::Invalid)?;
                     task.write((task.progress.at.size - size) as usize).events.push(event);
                 }

@@ -89,11 +89,6 @@ impl LogWriter {
         if self.queue.is_full() && !is_small { Err(Kind::TooMany.because(full)) } else { Ok(()) }
     }
 
-    /// Whether a replica of an older format shares the store.
-    pub(crate) fn has_older_replicas(&self) -> bool {
-        self.store.shared().is_some_and(|it| it.has_older_replicas())
-    }
-
     /// The time in microseconds, never the same twice, so that it orders this replica's statuses.
     pub(crate) fn now(&self) -> i64 {
         let clock = clock();

@@ -31,8 +31,10 @@ pub(in crate::store) const MIGRATIONS: Migrations = [
 /// store, which is thus never open. No later migration may run it, or it would undo operators' grants.
 const CLOSE_ACCESS: &str = include_str!("migrations/2/access.sql");
 
-/// How long a migration is retried while another transaction, such as a dump, locks its tables.
-const LOCK_RETRY_LIMIT: Duration = Duration::from_secs(600);
+/// How long a start waits for older replicas to stop, and for a transaction such as a dump to unlock the tables.
+const WAIT_LIMIT: Duration = Duration::from_secs(600);
+
+const STOP_OLDER_REPLICAS: &str = "replicas of an older release are running; stop them all first";
 
 pub(super) async fn check_settings(pool: &Pool) -> StoreResult<()> {
     let sql = "SELECT current_setting('server_encoding') AS encoding,
@@ -52,15 +54,19 @@ pub(super) async fn check_settings(pool: &Pool) -> StoreResult<()> {
     Ok(())
 }
 
-/// Applies the migrations that the database lacks, while other replicas go on using it.
+/// Applies the migrations that the database lacks, once no replica of an older format uses it.
 pub(super) async fn migrate(pool: &Pool, migrations: &[&str]) -> StoreResult<()> {
     let stored = stored_format(pool).await?;
     if stored == 0 && pool.query("SELECT WHERE current_schema IS NOT NULL", &[]).await?.is_empty() {
         return Err("its search_path names no schema that exists and that this role may use".into());
     }
     let had_access = other_roles(pool).await?;
-    let deadline = Instant::now() + LOCK_RETRY_LIMIT;
-    for (format, sql) in format::missing(migrations, stored)? {
+    let missing = format::missing(migrations, stored)?;
+    let deadline = Instant::now() + WAIT_LIMIT;
+    if stored > 0 {
+        wait_for_older_replicas(pool, migrations.len() as i32, deadline).await?;
+    }
+    for (format, sql) in missing {
         let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
         while let Err(cause) = pool.run_script(&script(format, sql)).await {
             if !has_code(&cause, &SqlState::LOCK_NOT_AVAILABLE) || Instant::now() > deadline {
@@ -84,6 +90,22 @@ pub(super) async fn migrate(pool: &Pool, migrations: &[&str]) -> StoreResult<()>
     }
     // A newer replica that started at the same moment may have gone further.
     format::missing(migrations, stored_format(pool).await?).map(drop)
+}
+
+/// Waits until every lease that has not run out belongs to a replica that writes `format`.
+async fn wait_for_older_replicas(pool: &Pool, format: i32, deadline: Instant) -> StoreResult<()> {
+    // A lease in a store of format 1 has no column for its format.
+    let sql = "SELECT FROM a2ad_replicas lease
+               WHERE expires > now() AND coalesce((to_jsonb(lease) ->> 'format')::integer, 1) < $1";
+    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(5));
+    while !pool.query(sql, &[&format]).await?.is_empty() {
+        if Instant::now() > deadline {
+            return Err(STOP_OLDER_REPLICAS.into());
+        }
+        tracing::warn!("waiting to start: {STOP_OLDER_REPLICAS}");
+        backoff.wait().await;
+    }
+    Ok(())
 }
 
 pub(super) async fn stored_format(pool: &Pool) -> StoreResult<i32> {
@@ -112,18 +134,21 @@ async fn other_roles(pool: &Pool) -> StoreResult<Vec<String>> {
 /// client cannot leave open.
 ///
 /// Replicas that start together take turns under an advisory lock, and each then checks whether the
-/// migration is still needed. Waits for table locks are short, since they block every replica.
+/// migration is still needed. It is rolled back if an older replica has started meanwhile. Waits for
+/// table locks are short, since they block every replica.
 fn script(format: i32, sql: &str) -> String {
     let (is_needed, check_writers) = match format {
         1 => (
             "NOT EXISTS (SELECT FROM pg_tables WHERE schemaname = current_schema AND tablename = 'a2ad_format')".into(),
-            "",
+            String::new(),
         ),
         _ => (
             format!("(SELECT version FROM a2ad_format) < {format}"),
-            "IF EXISTS (SELECT FROM a2ad_replicas, a2ad_format WHERE expires > now() AND format < oldest_writer) THEN
-                 RAISE 'replicas of a release that is too old are running; stop or upgrade them first';
-             END IF;",
+            format!(
+                "IF EXISTS (SELECT FROM a2ad_replicas WHERE expires > now() AND format < {format}) THEN
+                     RAISE '{STOP_OLDER_REPLICAS}';
+                 END IF;"
+            ),
         ),
     };
     let close_access = if format <= 2 { CLOSE_ACCESS } else { "" };

@@ -16,7 +16,6 @@ mod replicas;
 mod status;
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 use tonic::async_trait;
@@ -37,7 +36,6 @@ pub(super) struct Postgres {
     /// behind calls.
     background: Pool,
     replica: Replica,
-    has_older_replicas: AtomicBool,
     /// The next poll reports what has changed since this.
     snapshot: Mutex<Option<replicas::Snapshot>>,
 }
@@ -58,7 +56,6 @@ impl Postgres {
             calls: Pool::new(&primary, 8)?,
             background: Pool::new(&primary, 5)?,
             replica: Replica::random(),
-            has_older_replicas: false.into(),
             snapshot: Mutex::default(),
         })
     }

@@ -1,6 +1,5 @@
 //! How replicas renew their leases, poll for each other's writes and take over orphaned work.
 
-use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
 use tonic::async_trait;
@@ -47,9 +46,7 @@ impl SharedStore for Postgres {
         let sql = "SELECT a2ad_renew_lease($1, $2 * interval '1 millisecond', $3)";
         let millis = i64::try_from(lease.as_millis())?;
         let values: [&dyn Value; _] = [&self.replica.0, &millis, &format::FORMAT];
-        let rows = self.background.confirm_within(POLL_TIMEOUT, sql, &values).await?;
-        self.has_older_replicas.store(rows.iter().any(|row| row.get(0)), Ordering::Relaxed);
-        Ok(())
+        self.background.confirm_within(POLL_TIMEOUT, sql, &values).await.map(drop)
     }
 
     /// Locking the head is a write, so the statement waits for a synchronous standby.
@@ -60,10 +57,6 @@ impl SharedStore for Postgres {
 
     async fn fail_over(&self) {
         self.background.primary.move_to_another().await;
-    }
-
-    fn has_older_replicas(&self) -> bool {
-        self.has_older_replicas.load(Ordering::Relaxed)
     }
 
     async fn canceled_among(&self, tasks: &[Uuid]) -> StoreResult<Vec<Uuid>> {

@@ -12,7 +12,6 @@ use super::Player;
 use crate::cluster::SEQUENCE;
 use crate::history::{Call, End, Op};
 use crate::support::{Client, Events, Failure, Reply};
-use crate::upgrade;
 
 impl Player {
     /// Blocking, immediate or streaming. A stream is not sent again once it has shown its task.
@@ -98,11 +97,10 @@ impl Player {
         let replicas = &self.world.cluster.replicas;
         loop {
             let replica = &replicas[self.pick(0..replicas.len())];
-            match replica.client(self.pick(0..3)).zip(replica.running()) {
-                Some((client, release)) => {
-                    let while_mixed = upgrade::is_mixed(&self.world.cluster);
+            match replica.client(self.pick(0..3)) {
+                Some(client) => {
                     let began = self.world.started.elapsed();
-                    return (client, Call { op, release, while_mixed, began, ..Call::default() });
+                    return (client, Call { op, began, ..Call::default() });
                 }
                 None => self.back_off().await,
             }

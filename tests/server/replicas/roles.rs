@@ -1,15 +1,8 @@
 //! Which database roles can use the store.
 
 use super::connecting::{SERVE, serves};
+use super::upgrade::FORMAT_1;
 use super::*;
-
-const FORMAT_1: &str = concat!(
-    include_str!("../../../src/store/postgres/migrations/1/schema.sql"),
-    include_str!("../../../src/store/postgres/migrations/1/commit.sql"),
-    include_str!("../../../src/store/postgres/migrations/1/queries.sql"),
-    include_str!("../../../src/store/postgres/migrations/1/replicas.sql"),
-    include_str!("../../../src/store/postgres/migrations/1/planning.sql"),
-);
 
 /// A database that grants whatever its owner makes to an API role, and to a group of servers.
 /// Roles belong to the whole cluster, so `@` in SQL stands for a prefix of this test's own.
@@ -90,8 +83,6 @@ async fn the_migration_closes_the_store_to_all_but_the_roles_that_could_serve() 
         let warning = serves(first).await.logged("closed a2ad's tables").await;
         assert!(warning.contains("api") && warning.contains("reader"), "{warning}");
         assert_eq!(hosted.admitted().await, ["member", "owner", "server", "servers"]);
-        // Release 1 renews its lease by this call.
-        hosted.sql("SET ROLE @server; SELECT a2ad_renew(1, '0 s')").await;
         for role in ["owner", "server", "member"] {
             serves(hosted.replica(role)).await;
         }
