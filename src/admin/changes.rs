@@ -14,9 +14,10 @@ use crate::proto::admin::{ChangeTasksRequest, ChangeTasksResponse, TaskResult};
 use crate::proto::send_message_response::Payload as Answer;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Role, SendMessageConfiguration, SendMessageRequest, new_id};
-use crate::runtime::{COPIES_IN_A_TURN, parse_task_id};
+use crate::runtime::COPIES_IN_A_TURN;
 use crate::service::{Address, Call, CallOptions, Reply};
 use crate::store::{Head, Note, Subject};
+use crate::task::REPEAT_KEY;
 
 /// How many tasks of one request are changed at once.
 pub(super) const AT_ONCE: usize = 16;
@@ -119,15 +120,9 @@ impl Admin {
             Change::Cancel | Change::End => {
                 self.cancel(&head).await.map(|()| ("canceled", None))?
             }
-            Change::Retry => match self.retried_as(&head).await? {
-                Some(new_task_id) => {
-                    return Ok(TaskResult {
-                        new_task_id,
-                        was_retried_before: true,
-                        ..Default::default()
-                    });
-                }
-                None => ("retried", self.retry(operator, &head).await?),
+            Change::Retry => match self.retry(operator, &head).await? {
+                result if result.was_retried_before => return Ok(result),
+                result => ("retried", Some(result.new_task_id).filter(|id| !id.is_empty())),
             },
             Change::Delete => self.delete(&head).await.map(|()| ("deleted", None))?,
         };
@@ -136,12 +131,17 @@ impl Admin {
         Ok(TaskResult { new_task_id: new_task.unwrap_or_default(), ..Default::default() })
     }
 
-    /// The id of the task that a retry of this one made, if that is still stored.
+    /// The id of the task that a retry of this one made, if that is still stored. It is empty if the
+    /// agent replied to the retry without a task.
     pub(super) async fn retried_as(&self, head: &Head) -> Result<Option<String>> {
         let store = &self.service().reader.store;
         let Some(body) = store.note(head.id, Note::RetriedAs).await? else { return Ok(None) };
-        let id = Uuid::from_slice(Subject::Note(head.id, Note::RetriedAs).checked(&body)?);
-        Ok(store.head(id.map_err(Error::damaged)?).await?.map(|retry| retry.id.to_string()))
+        let id = Subject::Note(head.id, Note::RetriedAs).checked(&body)?;
+        if id.is_empty() {
+            return Ok(Some(String::new()));
+        }
+        let retry = store.head(Uuid::from_slice(id).map_err(Error::damaged)?).await?;
+        Ok(retry.map(|retry| retry.id.to_string()))
     }
 
     async fn cancel(&self, head: &Head) -> Result<()> {
@@ -179,8 +179,11 @@ impl Admin {
         ))
     }
 
-    /// Returns the new task's id, unless the agent replied without one.
-    async fn retry(&self, operator: &Operator, head: &Head) -> Result<Option<String>> {
+    /// Sends a task's first request again, unless that has been done before.
+    async fn retry(&self, operator: &Operator, head: &Head) -> Result<TaskResult> {
+        if let Some(new_task_id) = self.retried_as(head).await? {
+            return Ok(TaskResult { new_task_id, was_retried_before: true, ..Default::default() });
+        }
         if !head.at.state.is_terminal() {
             return Err(
                 Kind::UnsupportedOperation.because("the task has not ended; cancel it first")
@@ -189,26 +192,29 @@ impl Admin {
         let missing =
             || Kind::UnsupportedOperation.because("the task has no first message to send again");
         let mut message = self.first_message(operator, head).await?.ok_or_else(missing)?;
-        (message.message_id, message.task_id) = Default::default();
+        // Every retry of this task sends the same message, so that only one of them runs.
+        message.message_id = format!("retry-of-{}", head.id);
+        message.task_id.clear();
         // A retry of a retry refers to the last try alone, so that its references do not grow.
         let metadata = message.metadata.get_or_insert_default();
         message.reference_task_ids.retain(|id| Some(id.as_str()) != metadata.get_str(RETRY_KEY));
         message.reference_task_ids.push(head.id.to_string());
         metadata.insert(RETRY_KEY, head.id.to_string());
-        let Answer::Task(task) =
-            self.send_as(&head.scope.caller, &head.scope.tenant, message).await?
-        else {
-            return Ok(None);
-        };
-        let link = Subject::Note(head.id, Note::RetriedAs)
-            .with_checksum(parse_task_id(&task.id)?.as_bytes());
+        let (new_task_id, metadata) =
+            match self.send_as(&head.scope.caller, &head.scope.tenant, message).await? {
+                Answer::Task(task) => (task.id, task.metadata),
+                Answer::Message(reply) => (String::new(), reply.metadata),
+            };
+        let was_retried_before = metadata.is_some_and(|it| it.0.fields.contains_key(REPEAT_KEY));
+        let id = Uuid::try_parse(&new_task_id).map(Vec::from).unwrap_or_default();
+        let link = Subject::Note(head.id, Note::RetriedAs).with_checksum(&id);
         // The retry is under way, so this must not make it look refused.
         if let Err(cause) =
             self.service().reader.store.put_note(head.id, Note::RetriedAs, link).await
         {
             tracing::warn!(%cause, task = %head.id, "cannot record that a task was retried");
         }
-        Ok(Some(task.id))
+        Ok(TaskResult { new_task_id, was_retried_before, ..Default::default() })
     }
 
     /// Sends a message as its caller would, under the same checks and limits, and does not wait for its task to end.
@@ -248,7 +254,7 @@ impl Admin {
         };
         match self
             .service()
-            .send(&Call::new(caller.clone(), options), request, &mut reserved)
+            .send_once(&Call::new(caller.clone(), options), request, &mut reserved)
             .await?
         {
             Reply::WrappedTask(task) => return Ok(Answer::Task(task.decode_header()?)),

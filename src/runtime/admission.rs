@@ -17,6 +17,9 @@ pub(super) struct Admission {
     pub(super) reserved: Option<Arc<Reservation>>,
     /// Makes a drain wait for the turn.
     pub(super) tracked: TaskTrackerToken,
+    /// The client waits for the turn's end, so output is held back until the agent first has to wait.
+    /// All that a quick agent does then takes one commit.
+    pub(super) batches_output: bool,
 }
 
 impl AgentRunner {
@@ -49,13 +52,14 @@ impl AgentRunner {
                 ),
             })
         })?;
-        Ok(Admission { slot, quota, reserved, tracked })
+        Ok(Admission { slot, quota, reserved, tracked, batches_output: false })
     }
 
     /// Admits a turn of work that was accepted before, whatever the limits say.
     pub(super) fn readmit(&self, caller: &Arc<str>, slot: Option<Slot>) -> Admission {
         let quota = self.turns.per_caller.force(caller);
         let slot = slot.unwrap_or_else(|| self.capacity.take(caller));
-        Admission { slot, quota, reserved: None, tracked: self.turns.tracker.token() }
+        let tracked = self.turns.tracker.token();
+        Admission { slot, quota, reserved: None, tracked, batches_output: false }
     }
 }

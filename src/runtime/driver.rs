@@ -138,7 +138,8 @@ impl TurnDriver {
         request: Option<Arc<TurnRequest>>,
         admission: Admission,
     ) -> Option<()> {
-        let Admission { mut slot, quota, mut reserved, tracked: _tracked } = admission;
+        let Admission { mut slot, quota, mut reserved, tracked: _tracked, batches_output } =
+            admission;
         reserved.take_if(|_| request.is_none());
         if !slot.is_taken() {
             tokio::select! {
@@ -155,15 +156,12 @@ impl TurnDriver {
         {
             self.runner = newest;
         }
-        let (request, prior) = match request {
-            Some(request) if !request.is_stored_first() => (request, PriorState::default()),
-            // This is boxed, so that the common first message does not carry the space for it.
-            request => Box::pin(self.prepare(request, &mut reserved)).await?,
-        };
+        let (request, prior) = self.prepare(request, &mut reserved).await?;
         if self.stop.reason().is_none() {
             let held =
                 reserved.as_deref().into_iter().chain(&prior.reserved).map(Reservation::bytes);
             let is_heavy = held.sum::<usize>() > HEAVY_TURN_BYTES;
+            self.writer.cork(batches_output);
             offload_if(is_heavy, pin!(Attempt::run(self, request, prior, quota))).await;
         }
         Some(())
@@ -182,14 +180,24 @@ impl TurnDriver {
             self.apply(Input::Slot { rejoins: self.runner.agent.rejoins() })?;
         }
         self.writer.flushed().await.then_some(())?;
+        if let Some(request) = request.as_ref().filter(|it| self.has_no_past(it)) {
+            return Some((request.clone(), PriorState::default()));
+        }
+        // The reads are boxed, so that the common first message does not carry the space for them.
         if request.is_some()
-            && let Ok(read) = self.read_prior(request).await
+            && let Ok(read) = Box::pin(self.read_prior(request)).await
         {
             return Some(read);
         }
         // A turn that waits for memory holds none, so that two cannot keep it from each other.
         *reserved = None;
-        self.retry_or_fail(|| self.read_prior(None)).await
+        Box::pin(self.retry_or_fail(|| self.read_prior(None))).await
+    }
+
+    /// Whether no earlier turn or attempt can have left anything for this one to read.
+    fn has_no_past(&self, request: &TurnRequest) -> bool {
+        request.is_first_message()
+            && self.writer.read(|it| it.attempts == 1 || !it.progress.has_task())
     }
 
     async fn read_prior(
@@ -202,9 +210,7 @@ impl TurnDriver {
             Some(request) => (request, reader.budget.open(&writer.scope.caller)),
             None => reader.request(&writer.scope, writer.id).await?,
         };
-        if request.is_first_message()
-            && writer.read(|it| it.attempts == 1 || !it.progress.has_task())
-        {
+        if self.has_no_past(&request) {
             return Ok((request, PriorState { reserved: Some(reserved), ..PriorState::default() }));
         }
         let woken_by = async {
@@ -219,6 +225,10 @@ impl TurnDriver {
         let found = reader.find(&writer.scope, writer.id);
         let ((head, rows), checkpoint, woken_by) =
             tokio::try_join!(found, reader.checkpoint(writer.id), woken_by)?;
+        // If the task has gone on without this replica, the request that was read may be a later turn's.
+        // This write then loses, which stops the turn.
+        writer.verify_unless_at(head.version);
+        writer.flushed().await;
         let view = if runner.agent.reads_past() { runner.rules.input() } else { View::BRIEF };
         let task = reader.decoded(Read { rows, ..Read::of(&head, &view) }, &mut reserved).await?;
         let artifact_ids: Vec<_> = match view.artifacts {

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::budget::Reservation;
 use crate::error::{Error, Kind, Result};
+use crate::proto::{Message, Role};
 use crate::store::{ChildLink, Head, Scope, WEBHOOKS_PER_TASK, new_context_id};
 use crate::task::{Artifacts, Input, TurnRequest, View};
 
@@ -35,9 +36,13 @@ pub(crate) struct Started {
     pub(crate) task: Uuid,
     /// The number of the last event before the follower's first.
     pub(crate) seq: i64,
+    /// The task after event `seq` can be shown at once. Otherwise the client waits for the next event.
+    pub(crate) is_current: bool,
     /// This is `None` if the task after event `seq` is already the whole answer.
     pub(crate) follower: Option<Follower>,
     pub(crate) waiting: Option<WaitingClient>,
+    /// An earlier call brought the same message, and this one has started nothing.
+    pub(crate) is_repeat: bool,
 }
 
 /// Stands for a client that waits for the agent to decide on its first message. Once it is dropped,
@@ -55,35 +60,46 @@ pub(super) fn contended() -> Error {
 }
 
 impl AgentRunner {
-    /// Starts the turn for a message, or finds the one that it started within `dedupe_window`.
+    /// Stores a client's message and starts its turn, or finds the turn that its key got within `window`.
+    ///
+    /// The commit refuses a key that is taken, so the key is looked up after each refusal. That also
+    /// finds this call's own write, if it was stored but the store's answer was lost.
     pub(crate) async fn send(
         self: &Arc<Self>,
         scope: Scope,
-        request: TurnRequest,
+        mut request: TurnRequest,
         delivery: Delivery,
-        dedupe_window: Duration,
+        window: Duration,
         reserved: Reservation,
     ) -> Result<Started> {
+        request.received = self.writer.now();
+        let mut request = Arc::new(request);
         let reserved = Arc::new(reserved);
-        let (dedupe_key, mut request) = (request.dedupe_key.clone(), Arc::new(request));
-        // This is boxed, so that a plain first message does not carry the space for it.
-        let find_repeat = |key| Box::pin(self.find_repeat(&scope, key, delivery, dedupe_window));
+        // An answer stops the turn that waits for it even before it is committed, so a repeat must be
+        // known first. The lookups are boxed, so that a first message does not carry the space for them.
+        if !request.message.task_id.is_empty()
+            && let Some(started) =
+                Box::pin(self.find_earlier(&scope, &request, delivery, window)).await?
+        {
+            return Ok(started);
+        }
         for _ in 0..RACE_RETRIES {
-            if let Some(key) = &dedupe_key
-                && let Some(started) = find_repeat(key).await?
+            let refusal = match self.try_send(&scope, &mut request, delivery, Some(&reserved)).await
             {
+                Ok(Some(started)) => return Ok(started),
+                Ok(None) => None,
+                Err(refusal) => Some(refusal),
+            };
+            let earlier = Box::pin(self.find_earlier(&scope, &request, delivery, window));
+            if let Some(started) = earlier.await? {
                 return Ok(started);
             }
-            match (
-                self.try_send(&scope, &mut request, delivery, Some(&reserved)).await,
-                &dedupe_key,
-            ) {
-                (Ok(Some(started)), _) => return Ok(started),
-                (Ok(None), _) => {}
-                // A concurrent duplicate may have been stored since the lookup and caused this
-                // refusal, so look again.
-                (Err(refusal), Some(key)) => return find_repeat(key).await?.ok_or(refusal),
-                (Err(refusal), None) => return Err(refusal),
+            if let Some(refusal) = refusal {
+                return Err(refusal);
+            }
+            // By now the key of a write that did go through may have been removed.
+            if self.age_of(request.received) >= window {
+                break;
             }
         }
         Err(contended())
@@ -148,20 +164,16 @@ impl AgentRunner {
             false => Some(Box::pin(self.read_answered(scope, Arc::make_mut(request))).await?),
         };
         let replaces = head.as_ref().is_some_and(|it| it.owner.is_some());
-        let admission = match from_client {
+        let mut admission = match from_client {
             Some(reserved) => self.admit(&scope.caller, replaces, reserved.clone())?,
             None => self.readmit(&scope.caller, None),
         };
         let has_slot = admission.slot.is_taken();
-        let must_commit = request.is_stored_first() || !has_slot;
         let (after, writer) = match head {
             Some(head) => (head.at.seq, self.writer.writer_for(head)),
             None => (0, self.new_task(scope, Arc::make_mut(request))?),
         };
-        // A blocked client gains nothing from early events. `Attempt` uncorks once the agent waits.
-        if !must_commit && delivery == Delivery::Blocking {
-            writer.cork(true);
-        }
+        admission.batches_output = delivery == Delivery::Blocking;
         let mut follower = self.followers.follow(writer.id, &scope.caller);
         if after > 0 {
             follower.seek(after, after);
@@ -170,7 +182,7 @@ impl AgentRunner {
         let input = Input::Message { request: request.clone(), after, has_slot };
         let health = &self.reader.health;
         let won = match self.start_turn(&writer, None, input, admission) {
-            Ok(write) => !must_commit || health.unless_down(writer.committed(write)).await?,
+            Ok(write) => health.unless_down(writer.committed(write)).await?,
             Err(Refused::NotAllowed) => false,
             Err(Refused::Invalid(error)) => return Err(error),
         };
@@ -180,8 +192,10 @@ impl AgentRunner {
         Ok(won.then_some(Started {
             task: writer.id,
             seq: after,
+            is_current: false,
             follower: Some(follower),
             waiting,
+            is_repeat: false,
         }))
     }
 
@@ -212,47 +226,75 @@ impl AgentRunner {
             }
         }
         if request.parent.is_some() {
-            let view = View { artifacts: Artifacts::None, ..View::default() };
-            let mut reserved = self.reader.budget.open(&scope.caller);
-            let task = self.reader.decoded(Read::of(&head, &view), &mut reserved).await?;
-            if task.history.iter().any(|it| it.message_id == request.message.message_id) {
+            let history = self.history(&head).await?;
+            if history.iter().any(|it| it.message_id == request.message.message_id) {
                 return Err(Kind::UnsupportedOperation.because("the child has had this answer"));
             }
         }
         Ok(head)
     }
 
-    async fn find_repeat(
+    async fn history(&self, head: &Head) -> Result<Vec<Message>> {
+        let view = View { artifacts: Artifacts::None, ..View::default() };
+        let mut reserved = self.reader.budget.open(&head.scope.caller);
+        Ok(self.reader.decoded(Read::of(head, &view), &mut reserved).await?.history)
+    }
+
+    fn age_of(&self, stamp: i64) -> Duration {
+        Duration::from_micros((self.writer.now() - stamp).max(0).unsigned_abs())
+    }
+
+    /// Finds the turn that the request's key has started. A key that has run out is removed.
+    async fn find_earlier(
         &self,
         scope: &Scope,
-        key: &[u8],
+        request: &TurnRequest,
         delivery: Delivery,
         window: Duration,
     ) -> Result<Option<Started>> {
+        let store = &self.reader.store;
         self.reader.health.check_reachable()?;
-        let Some(known) = self.reader.store.dedupe_key(key).await? else { return Ok(None) };
+        let Some(key) = &request.dedupe_key else { return Ok(None) };
+        let Some(known) = store.dedupe_key(key).await? else { return Ok(None) };
         let mut follower = self.followers.follow(known.task, &scope.caller);
-        let age = Duration::from_micros((self.writer.now() - known.stamp).max(0) as u64);
-        let Some(head) = self.reader.store.head(known.task).await?.filter(|_| age < window) else {
-            return Ok(self
-                .writer
-                .store
-                .delete_dedupe_key(key, known.stamp)
-                .await
-                .map(|()| None)?);
+        let is_recent = self.age_of(known.stamp) < window;
+        let Some(head) = store.head(known.task).await?.filter(|_| is_recent) else {
+            store.delete_dedupe_key(key, known.stamp).await?;
+            return Ok(None);
         };
-        // A stream replays its turn. Other answers give the task as it is now.
-        let answered = head.is_task()
+        if head.scope != *scope {
+            return Err(Error::damaged("a deduplication record names another caller's task"));
+        }
+        // A stream replays its turn, unless the task has had a later message. A replay would then end
+        // with a question that is no longer the open one.
+        let is_current = head.is_task()
             && match delivery {
-                Delivery::Streaming => false,
-                Delivery::Blocking => head.is_at_rest(),
+                Delivery::Streaming => !is_last_of(&request.message, &self.history(&head).await?),
+                Delivery::Blocking | Delivery::Immediate => true,
+            };
+        let is_whole = is_current
+            && match delivery {
+                Delivery::Streaming => head.is_at_rest(),
+                Delivery::Blocking => head.at.state.is_settled(),
                 Delivery::Immediate => true,
             };
-        let seq = if answered { head.at.seq } else { known.after };
+        let seq = if is_current { head.at.seq } else { known.after };
         follower.seek(seq, head.at.seq);
-        let waiting = self.writer.active(head.id).map(WaitingClient);
-        Ok(Some(Started { task: head.id, seq, follower: (!answered).then_some(follower), waiting }))
+        Ok(Some(Started {
+            task: head.id,
+            seq,
+            is_current,
+            follower: (!is_whole).then_some(follower),
+            waiting: self.writer.active(head.id).map(WaitingClient),
+            is_repeat: known.stamp != request.received,
+        }))
     }
+}
+
+/// Whether `message` is the last one in `history` that a client sent.
+fn is_last_of(message: &Message, history: &[Message]) -> bool {
+    let last = history.iter().rfind(|it| it.role() == Role::User);
+    last.is_some_and(|it| it.message_id == message.message_id && it.parts == message.parts)
 }
 
 fn check_answerable(head: &Head, context_id: &str) -> Result<()> {

@@ -20,13 +20,13 @@ const SLOW_SEARCH: Duration = Duration::from_millis(100);
 pub(crate) struct Sweeper {
     pub(crate) writer: Arc<LogWriter>,
     pub(crate) retain: Option<Duration>,
-    pub(crate) dedupe: Option<Duration>,
+    /// How long deduplication keys and direct replies are kept. It is no longer than `retain`.
+    pub(crate) dedupe_window: Duration,
 }
 
 impl Sweeper {
     pub(crate) async fn run(self: Arc<Self>) {
-        let shortest = self.retain.into_iter().chain(self.dedupe).min();
-        let pause = shortest.map_or(LONGEST_PAUSE, |age| LONGEST_PAUSE.min(age / 4));
+        let pause = LONGEST_PAUSE.min(self.dedupe_window / 4);
         loop {
             let mut searched = Duration::ZERO;
             // A store that refuses writes may be full, and then only a sweep can help it.
@@ -50,9 +50,8 @@ impl Sweeper {
 
     async fn sweep(&self, searched: &mut Duration) -> StoreResult<()> {
         let ages = [
-            // Without deduplication, an earlier run may have left keys, and a reply is stored if it saves a memory.
-            (Sweep::DedupeKeys, self.dedupe.or(self.retain)),
-            (Sweep::DirectReplies, self.dedupe.or(self.retain)),
+            (Sweep::DedupeKeys, Some(self.dedupe_window)),
+            (Sweep::DirectReplies, Some(self.dedupe_window)),
             (Sweep::FinishedTasks, self.retain),
             (Sweep::Memories, self.retain),
         ];

@@ -21,7 +21,7 @@ use crate::runtime::{
     AgentTable, DamageHandler, Followers, LeaseRenewer, LogReader, LogWriter, Quota, Rescuer,
     Sweeper, Turns,
 };
-use crate::service::{CardBinding, Publisher, Service};
+use crate::service::{CardBinding, Dedupe, Publisher, Service};
 use crate::status::StatusReporter;
 use crate::store::Store;
 use crate::transport::{BrowserPolicy, RequestHandler};
@@ -82,8 +82,9 @@ impl Builder {
         };
         let damage_handler = DamageHandler { agents: table.clone(), damaged: damaged.into() };
         // A repeat is answered from its task, so it cannot be recognised for longer than that is kept.
-        let dedupe = self.dedupe.map(|window| window.min(self.retain.unwrap_or(window)));
-        let sweeper = Sweeper { writer: writer.clone(), retain: self.retain, dedupe };
+        let window = self.dedupe.window.min(self.retain.unwrap_or(Duration::MAX));
+        let sweeper =
+            Sweeper { writer: writer.clone(), retain: self.retain, dedupe_window: window };
 
         let service = Service {
             reader,
@@ -100,7 +101,7 @@ impl Builder {
             serves_v0_3: self.serves_v0_3,
             tenants: Default::default(),
             stopping: turns.stopping.clone(),
-            dedupe,
+            dedupe: Dedupe { window, ..self.dedupe },
             inline_limit: self.inline_limit,
             streams: Quota::new("open streams", self.caller_streams),
             rate: Default::default(),
@@ -215,7 +216,7 @@ impl Builder {
             ("lease", Some(self.lease)),
             ("read-timeout", Some(self.read_timeout)),
             ("max-connection-age", self.max_connection_age),
-            ("dedupe-window", self.dedupe),
+            ("dedupe-window", Some(self.dedupe.window)),
             ("retain", self.retain),
         ];
         for (name, time) in times {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::AgentConfig;
 use crate::auth::Auth;
+use crate::service::Dedupe;
 use crate::store::Storage;
 
 /// Collects a [`Server`](super::Server)'s settings. Only an agent is required.
@@ -17,7 +18,7 @@ pub struct Builder {
     pub(super) drain: Duration,
     pub(super) drain_delay: Duration,
     pub(super) lease: Duration,
-    pub(super) dedupe: Option<Duration>,
+    pub(super) dedupe: Dedupe,
     pub(super) retain: Option<Duration>,
     pub(super) public_url: Option<String>,
     pub(super) card_bindings: Option<Vec<String>>,
@@ -55,7 +56,7 @@ impl Builder {
             drain: Duration::from_secs(25),
             drain_delay: Duration::ZERO,
             lease: Duration::from_secs(10),
-            dedupe: Some(Duration::from_secs(24 * 3600)),
+            dedupe: Dedupe { recognises_repeats: true, window: Duration::from_secs(24 * 3600) },
             retain: None,
             public_url: None,
             card_bindings: None,
@@ -115,12 +116,12 @@ impl Builder {
     /// Gives the same message from the same caller the same task or reply for this long. The default
     /// is 24 hours, and a shorter [`retain`](Self::retain) shortens it.
     pub fn dedupe(self, window: Duration) -> Self {
-        Self { dedupe: Some(window), ..self }
+        Self { dedupe: Dedupe { recognises_repeats: true, window }, ..self }
     }
 
     /// Takes every message that a client sends as a new one, even if it is a repeat.
     pub fn without_dedupe(self) -> Self {
-        Self { dedupe: None, ..self }
+        Self { dedupe: Dedupe { recognises_repeats: false, ..self.dedupe }, ..self }
     }
 
     /// Removes tasks this long after they end. By default nothing is removed.

@@ -16,7 +16,6 @@ mod webhooks;
 use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::sync::Arc;
-use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use governor::{DefaultKeyedRateLimiter, RateLimiter};
@@ -26,6 +25,7 @@ pub(crate) use call::{Call, CallOptions};
 pub(crate) use card::{Address, CardBinding, CardForm, Publisher};
 pub(crate) use events::{EventStream, SEQUENCE_EXTENSION, StreamItem};
 pub(crate) use reply::Reply;
+pub(crate) use send::Dedupe;
 #[cfg(feature = "jwt")]
 pub use signing::SigningKey;
 pub(crate) use tenant::Tenant;
@@ -45,8 +45,7 @@ pub(crate) struct Service {
     pub(crate) serves_v0_3: bool,
     pub(crate) tenants: ArcSwap<HashMap<String, Arc<Tenant>>>,
     pub(crate) stopping: CancellationToken,
-    /// How long a repeated message is recognised as a duplicate.
-    pub(crate) dedupe: Option<Duration>,
+    pub(crate) dedupe: Dedupe,
     /// A text or file of an artifact over this size is shown as a link.
     pub(crate) inline_limit: Option<usize>,
     pub(crate) streams: Arc<Quota>,

@@ -1,5 +1,8 @@
 //! SendMessage and SendStreamingMessage.
 
+use std::time::Duration;
+
+use metrics::counter;
 use prost::Message as _;
 use uuid::Uuid;
 
@@ -9,10 +12,20 @@ use super::{Call, EventStream, Reply, Service, StreamItem, digest, history_lengt
 use crate::budget::{MemoryWait, Reservation};
 use crate::error::{Error, Result};
 use crate::offload::HEAVY_BYTES;
-use crate::proto::{Message, Role, SendMessageRequest};
+use crate::proto::stream_response::Payload;
+use crate::proto::{Message, Role, SendMessageRequest, Struct, Update};
 use crate::runtime::{Delivery, Follower, QuotaPermit, Read, Started};
 use crate::store::Scope;
-use crate::task::{Event, TaskFold, TurnRequest, View, check};
+use crate::task::{Event, REPEAT_KEY, TaskFold, TurnRequest, View, check};
+
+/// How the server treats a message that comes again.
+#[derive(Clone, Copy)]
+pub(crate) struct Dedupe {
+    /// Whether a client's repeat gets the earlier task or reply.
+    pub(crate) recognises_repeats: bool,
+    /// How long a message can be found by its key.
+    pub(crate) window: Duration,
+}
 
 /// The result of starting a turn, available once its first event is on disk.
 #[expect(clippy::large_enum_variant, reason = "it is only returned, never kept")]
@@ -34,6 +47,15 @@ struct FollowedTask {
     /// The task so far and how much more it may take, if all its events were seen and they are small.
     /// Any other task is read from the store once it is needed.
     fold: Option<(TaskFold, usize)>,
+    is_repeat: bool,
+}
+
+/// How a message is sent.
+#[derive(Clone, Copy)]
+struct Sending {
+    delivery: Delivery,
+    /// Whether an equal message that came earlier stands for this one.
+    recognises_repeats: bool,
 }
 
 impl FollowedTask {
@@ -57,10 +79,32 @@ impl Service {
         request: SendMessageRequest,
         reserved: &mut Reservation,
     ) -> Result<Reply> {
+        self.send_unary(call, request, self.dedupe.recognises_repeats, reserved).await
+    }
+
+    /// Sends a message that counts once even if the server does not recognise clients' repeats.
+    #[cfg(feature = "admin")]
+    pub(crate) async fn send_once(
+        &self,
+        call: &Call,
+        request: SendMessageRequest,
+        reserved: &mut Reservation,
+    ) -> Result<Reply> {
+        self.send_unary(call, request, true, reserved).await
+    }
+
+    async fn send_unary(
+        &self,
+        call: &Call,
+        request: SendMessageRequest,
+        recognises_repeats: bool,
+        reserved: &mut Reservation,
+    ) -> Result<Reply> {
         let immediate = request.configuration.as_ref().is_some_and(|it| it.return_immediately);
         let delivery = if immediate { Delivery::Immediate } else { Delivery::Blocking };
         let target = self.target(call, &request.tenant).await?;
-        let mut task = match self.open(call, target, request, delivery, reserved).await? {
+        let sending = Sending { delivery, recognises_repeats };
+        let mut task = match self.open(call, target, request, sending, reserved).await? {
             Opening::Reply(reply) => return Ok(reply),
             Opening::Task(task) => task,
         };
@@ -81,8 +125,10 @@ impl Service {
         let target = self.target(call, &request.tenant).await?;
         target.tenant.check_streaming()?;
         let permit = self.admit_stream(call)?;
+        let recognises_repeats = self.dedupe.recognises_repeats;
+        let sending = Sending { delivery: Delivery::Streaming, recognises_repeats };
         let (seq, reply, follower, inline_limit) =
-            match self.open(call, target, request, Delivery::Streaming, reserved).await? {
+            match self.open(call, target, request, sending, reserved).await? {
                 Opening::Reply(reply) => (1, reply, None, None),
                 Opening::Task(mut task) => {
                     let reply = self.reply_with(&mut task).await?;
@@ -98,34 +144,47 @@ impl Service {
         call: &Call,
         target: Target,
         request: SendMessageRequest,
-        delivery: Delivery,
+        Sending { delivery, recognises_repeats }: Sending,
         reserved: &mut Reservation,
     ) -> Result<Opening> {
         let length = request.configuration.as_ref().and_then(|it| it.history_length);
         let history = history_length("configuration.historyLength", length)?;
         // The permit is held until the first event, by when the webhook is stored and counted.
-        let (request, _webhook_permit) = self.check_send(call, &target, request).await?;
-        let (window, for_turn) =
-            (self.dedupe.unwrap_or_default(), reserved.split_off(reserved.bytes() / 2));
+        let (mut request, _webhook_permit) = self.check_send(call, &target, request).await?;
         let Target { tenant, scope } = target;
-        let Started { task: id, seq, mut follower, waiting } =
-            tenant.runner.send(scope.clone(), request, delivery, window, for_turn).await?;
+        request.dedupe_key = Some(match recognises_repeats {
+            true => key_of(&scope, &request.message),
+            // No other call has this key, but the server can still find its own write by it.
+            false => Uuid::now_v7().into(),
+        });
+        let for_turn = reserved.split_off(reserved.bytes() / 2);
+        let Started { task: id, seq, is_current, mut follower, waiting, is_repeat } = tenant
+            .runner
+            .send(scope.clone(), request, delivery, self.dedupe.window, for_turn)
+            .await?;
+        if is_repeat {
+            let caller = &*scope.caller;
+            tracing::info!(task = %id, caller, "a message came again, and was not run again");
+            counter!("a2ad_repeated_messages_total").increment(1);
+        }
         // The answer may have to wait for memory, which only a call that holds little may do.
         reserved.force(reserved.bytes().min(HEAVY_BYTES));
         // A client that wants an immediate answer does not count as waiting.
         let _waiting = waiting.filter(|_| delivery != Delivery::Immediate);
         let first = match &mut follower {
-            Some(follower) => Some(next_of_turn(&self.reader, follower).await?),
-            None => None,
+            Some(follower) if !is_current => Some(next_of_turn(&self.reader, follower).await?),
+            _ => None,
         };
         let room = HEAVY_BYTES.min(self.inline_limit.unwrap_or(usize::MAX));
-        let (view, fold) =
-            (self.view(call, &scope, history), (seq == 0).then(|| (TaskFold::default(), room)));
-        let mut task = FollowedTask { id, scope, view, seq, is_settled: false, follower, fold };
+        let view = self.view(call, &scope, history);
+        let fold = (seq == 0).then(|| (TaskFold::default(), room));
+        let mut task =
+            FollowedTask { id, scope, view, seq, is_settled: false, follower, fold, is_repeat };
         match first {
             Some(event) if event.update.is_message() => {
                 reserved.force(reserved.bytes() + 2 * event.size());
-                Ok(Opening::Reply(Reply::Update(event.update)))
+                let reply = if is_repeat { mark_reply(event.update)? } else { event.update };
+                Ok(Opening::Reply(Reply::Update(reply)))
             }
             first => first.map_or(Ok(()), |event| task.apply(event)).map(|()| Opening::Task(task)),
         }
@@ -134,8 +193,8 @@ impl Service {
     /// The task as far as it has been followed. Its message was accepted, so this is never refused for
     /// a brief lack of memory.
     async fn reply_with(&self, task: &mut FollowedTask) -> Result<Reply> {
-        let FollowedTask { id, scope, view, seq, follower, fold, .. } = task;
-        let packed = match fold.take() {
+        let FollowedTask { id, scope, view, seq, follower, fold, is_repeat, .. } = task;
+        let mut packed = match fold.take() {
             Some((fold, _)) => fold.finish(view, self.reader.budget.open(&scope.caller)),
             None => {
                 follower.iter_mut().for_each(Follower::release);
@@ -148,6 +207,9 @@ impl Service {
                 Box::pin(read).await?
             }
         };
+        if *is_repeat {
+            packed.merge_metadata(&Struct::from_iter([(REPEAT_KEY, true)]))?;
+        }
         Ok(Reply::WrappedTask(packed.into()))
     }
 
@@ -172,15 +234,10 @@ impl Service {
         target.tenant.check_message(&card, &message, call.extensions())?;
 
         let scope = &target.scope;
-        let key = |_| {
-            digest(&[scope.tenant.as_bytes(), scope.caller.as_bytes(), &message.encode_to_vec()])
-                .into()
-        };
         let is_kept =
             |uri: &&String| target.tenant.runner.has_workers() && !call.extensions().contains(uri);
         let other_extensions = call.options.extensions.iter().filter(is_kept);
         let request = TurnRequest {
-            dedupe_key: self.dedupe.map(key),
             message,
             metadata: request.metadata,
             accepted_output_modes: configuration.accepted_output_modes,
@@ -194,6 +251,18 @@ impl Service {
         };
         Ok((request, webhook_permit))
     }
+}
+
+/// The key that all equal messages of one caller to one agent have. It is part of the stored format.
+fn key_of(scope: &Scope, message: &Message) -> Vec<u8> {
+    digest(&[scope.tenant.as_bytes(), scope.caller.as_bytes(), &message.encode_to_vec()]).into()
+}
+
+/// Marks a direct reply as the answer to a repeat.
+fn mark_reply(update: Update) -> Result<Update> {
+    let Some(Payload::Message(mut reply)) = update.payload()? else { return Ok(update) };
+    reply.metadata.get_or_insert_default().insert(REPEAT_KEY, true);
+    Ok(Update::from(&Payload::Message(reply)))
 }
 
 fn check_message(message: &Message) -> Result<()> {

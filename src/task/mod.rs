@@ -31,7 +31,7 @@ pub(crate) use progress::{Change, Position, Progress, Status};
 pub(crate) use raw::RawPart;
 #[cfg(feature = "admin")]
 pub(crate) use request::{CHILD_KEY_PREFIX, PARENT_KEY};
-pub(crate) use request::{Parent, TurnRequest, WebhookConfig};
+pub(crate) use request::{Parent, REPEAT_KEY, TurnRequest, WebhookConfig};
 pub(crate) use turn::{Effect, Input, TurnState};
 pub(crate) use wait::AwaitedChildren;
 pub(crate) use weight::{Shape, Weight};

@@ -10,6 +10,9 @@ use crate::trace::Trace;
 pub(crate) const PARENT_KEY: &str = "a2ad/parent";
 pub(crate) const CHILD_KEY_PREFIX: &str = "a2ad/child/";
 
+/// The key in a response's metadata which says that its message had been sent before.
+pub(crate) const REPEAT_KEY: &str = "a2ad/repeat";
+
 /// The request that a turn works on.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct TurnRequest {
@@ -28,7 +31,7 @@ pub(crate) struct TurnRequest {
     /// The interrupted state that the message answers. It is unspecified for a first message and a wake.
     #[prost(enumeration = "TaskState", tag = "7")]
     pub(crate) answers: i32,
-    /// The key by which a repeat of the message is recognised, if deduplication is on.
+    /// The key by which a client's message is found again. A parent's message has none.
     #[prost(bytes = "vec", optional, tag = "8")]
     pub(crate) dedupe_key: Option<Vec<u8>>,
     /// The request came in A2A 0.3, so its webhook is called in that version.
@@ -49,6 +52,9 @@ pub(crate) struct TurnRequest {
     /// The agent's URL as the client knows it, if the message has a webhook.
     #[prost(string, tag = "14")]
     pub(crate) agent_url: String,
+    /// When the client's call came, in microseconds. It tells that call's own record from a repeat's.
+    #[prost(int64, tag = "15")]
+    pub(crate) received: i64,
 }
 
 /// A child's parent, and the child's place in their tree of tasks.
@@ -102,12 +108,6 @@ impl TurnRequest {
     pub(crate) fn for_wake(&self) -> Self {
         let wakes = self.wakes.saturating_add(1);
         Self { wakes, answers: 0, dedupe_key: None, webhook: None, ..self.clone() }
-    }
-
-    /// Whether the request must be on disk before its agent runs. Only a client's first message that
-    /// no repeat has to find can wait until the agent has decided, which saves a commit.
-    pub(crate) fn is_stored_first(&self) -> bool {
-        !self.is_first_message() || self.dedupe_key.is_some() || self.parent.is_some()
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use a2ad::proto::TaskState::{self, *};
 
 use crate::checker::check;
-use crate::history::{Call, End, Event, Op, Owed, Status, Story, View};
+use crate::history::{Call, End, Event, Op, Owed, Sent, Status, Story, View};
 use crate::trees::plan::{Awaited, Child, Plan};
 use crate::trees::{self, Checkpoint, Node, ParentTurn};
 
@@ -21,7 +21,13 @@ fn status(state: TaskState) -> Status {
 
 fn view(state: TaskState, output: &str, answers: &[&str]) -> Option<View> {
     let answers = answers.iter().map(ToString::to_string).collect();
-    Some(View { id: "t".into(), status: status(state), output: output.into(), answers })
+    Some(View {
+        id: "t".into(),
+        status: status(state),
+        output: output.into(),
+        answers,
+        was_cut_short: false,
+    })
 }
 
 fn refused(reason: &str) -> End {
@@ -47,7 +53,18 @@ fn good() -> Story {
         (call.began, call.ended) = (at, at);
     }
     let (ending, webhook) = (Completed, Owed::All);
-    Story { ending, output: None, calls, webhook, deliveries: numbered, stored: done, log }
+    let messages = vec![Sent { id: "m".into(), was_acknowledged: true, copies: 1, runs: Some(1) }];
+    Story {
+        ending,
+        output: None,
+        reruns: false,
+        messages,
+        calls,
+        webhook,
+        deliveries: numbered,
+        stored: done,
+        log,
+    }
 }
 
 fn cancel(story: &mut Story) {
@@ -112,10 +129,18 @@ fn each_bad_history_is_named() {
         (4, "the task was not carried on", |it| it.stored = view(Failed, "a", &["a"])),
         (4, "nobody canceled it", |it| { cancel(it); it.calls.remove(CANCEL); }),
         (4, "a call hung", |it| it.calls[SEND].end = End::Hung),
+        (4, "the task was not carried on", |it| {
+            it.reruns = true;
+            it.stored = Some(View { was_cut_short: true, ..view(Failed, "a", &["a"]).unwrap() });
+        }),
         (5, "the task and its log differ", |it| drop(it.log.pop())),
         (5, "a valid call was refused", |it| it.calls[GET].end = refused("Internal")),
         (6, "a replica did not find the task", |it| it.calls[CANCEL].end = refused("TASK_NOT_FOUND")),
         (6, "a read went back in time", |it| it.calls[GET].task = view(Working, "a", &["a"])),
+        (12, "a message was taken twice", |it| it.messages[0].copies = 2),
+        (12, "an acknowledged message is gone", |it| it.messages[0].copies = 0),
+        (12, "a message was run twice", |it| it.messages[0].runs = Some(2)),
+        (12, "an acknowledged message was never run", |it| it.messages[0].runs = Some(0)),
     ];
     for (promise, name, spoil) in cases {
         let mut story = good();

@@ -1,9 +1,9 @@
-//! Holds one story against promises 1 to 6. The log as read after the last fault is the truth, and
+//! Holds one story against promises 1 to 6 and 12. The log as read after the last fault is the truth, and
 //! all that a client saw earlier must be a part of it.
 
 use a2ad::proto::TaskState;
 
-use crate::history::{Call, End, Event, Op, Owed, Status, Story, View};
+use crate::history::{AGAIN, Call, End, Event, Op, Owed, Status, Story, View};
 
 /// A promise's number, and how it was broken.
 pub type Violation = (u8, &'static str);
@@ -11,6 +11,7 @@ pub type Violation = (u8, &'static str);
 pub fn check(story: &Story) -> Vec<Violation> {
     let mut checker = Checker { story, stages: stages(&story.log), found: Vec::new() };
     checker.outcomes();
+    checker.messages();
     match &story.stored {
         Some(stored) if stored.status.state.is_terminal() => {
             checker.ending(stored);
@@ -76,6 +77,21 @@ impl Checker<'_> {
         }
     }
 
+    fn messages(&mut self) {
+        let Story { messages, reruns, stored, .. } = self.story;
+        let was_stopped =
+            |task: &View| task.was_cut_short || task.status.state == TaskState::Canceled;
+        for message in messages {
+            self.require(message.copies <= 1, 12, "a message was taken twice");
+            let is_kept = message.copies > 0 || !message.was_acknowledged;
+            self.require(is_kept, 12, "an acknowledged message is gone");
+            let Some(runs) = message.runs else { continue };
+            self.require(runs <= 1 || *reruns, 12, "a message was run twice");
+            let is_excused = !message.was_acknowledged || stored.as_ref().is_some_and(was_stopped);
+            self.require(runs > 0 || is_excused, 12, "an acknowledged message was never run");
+        }
+    }
+
     fn no_task(&mut self) {
         let calls = &self.story.calls;
         self.require(calls.iter().all(|call| call.task.is_none()), 1, "the task is gone");
@@ -84,15 +100,17 @@ impl Checker<'_> {
     }
 
     fn ending(&mut self, stored: &View) {
-        let Story { ending, output, calls, log, .. } = self.story;
+        let Story { ending, output, calls, log, reruns, .. } = self.story;
         let same = self.stages.last().is_some_and(|last| shows(stored, last));
         self.require(same, 5, "the task and its log differ");
         let endings = log.iter().filter_map(Event::state).filter(|state| state.is_terminal());
         self.require(endings.count() <= 1, 2, "the task ended twice");
 
-        let output = output.as_ref().or(stored.answers.first()).map_or("", String::as_str);
+        let output = output.as_ref().or(stored.answers.last()).map_or("", String::as_str);
         if stored.status.state == TaskState::Canceled {
             self.require(calls.iter().any(|call| call.op == Op::Cancel), 4, "nobody canceled it");
+            self.require(output.starts_with(&stored.output), 3, "output was lost or doubled");
+        } else if stored.was_cut_short && !reruns {
             self.require(output.starts_with(&stored.output), 3, "output was lost or doubled");
         } else {
             // A reply completes the task of a message that had to queue.
@@ -105,7 +123,8 @@ impl Checker<'_> {
 
     fn races(&mut self, stored: &View) {
         let canceled = stored.status.state == TaskState::Canceled;
-        self.require(stored.answers.len() <= 1, 2, "two answers were taken");
+        let last_answers = stored.answers.iter().filter(|text| *text != AGAIN);
+        self.require(last_answers.count() <= 1, 2, "two answers were taken");
         for call in &self.story.calls {
             match (&call.op, &call.end) {
                 (Op::Cancel, End::Done) => self.require(canceled, 2, "a losing cancel won"),

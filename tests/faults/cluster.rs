@@ -29,21 +29,46 @@ use crate::workers::{self, Health};
 pub const LEASE: Duration = Duration::from_secs(1);
 pub const SEQUENCE: &str = "urn:a2ad:extension:sequence:v1";
 
+/// What every run needs to reach its servers, and to be reached by their webhooks.
+const FLAGS: &str = "--listen 127.0.0.1:0 --push-allow 127.0.0.1";
+
 /// The drain is shorter than the longest tasks, so that it hands some over.
-const FLAGS: &str = "--listen 127.0.0.1:0 --dedupe --max-attempts 1000 --drain 300ms \
-                     --push-allow 127.0.0.1 --push-attempts 1000";
+const RERUN_FLAGS: &str = "--max-attempts 1000 --drain 300ms";
 
 /// Workers may call themselves, and the demo agent beside them.
-const WORKERS_CONFIG: &str = r#"
+const TREES_CONFIG: &str = r#"
 allow-worker = ["anonymous"]
 calls = ["", "demo"]
 agents.demo = { demo = true, max-attempts = 1000 }
 "#;
 
+/// What the servers run, and with which settings.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Agent {
+    /// The demo agent, with reruns on.
     Demo,
+    /// Workers that also play parents, with reruns on.
     Workers,
+    /// Workers under the default settings, where a turn that is cut short fails.
+    Defaults,
+}
+
+impl Agent {
+    pub fn has_workers(self) -> bool {
+        self != Self::Demo
+    }
+
+    pub fn reruns(self) -> bool {
+        self != Self::Defaults
+    }
+
+    fn config(self) -> &'static str {
+        match self {
+            Self::Demo => "",
+            Self::Workers => TREES_CONFIG,
+            Self::Defaults => r#"allow-worker = ["anonymous"]"#,
+        }
+    }
 }
 
 pub struct Cluster {
@@ -61,6 +86,7 @@ pub struct Replica {
     pub workers: Vec<watch::Sender<Health>>,
     /// The name under which it serves the demo agent.
     pub demo: &'static str,
+    agent: Agent,
     /// Where its workers connect.
     channel: watch::Sender<Option<Channel>>,
     _working: JoinSet<()>,
@@ -100,7 +126,7 @@ impl Cluster {
         let journal = Arc::<Journal>::default();
         let replica = |(index, (store, link))| {
             // The third replica has no workers, so its turns must run on the others.
-            let count = if agent == Agent::Workers && index < 2 { 2 } else { 0 };
+            let count = if agent.has_workers() && index < 2 { 2 } else { 0 };
             let workers = Vec::from_iter((0..count).map(|_| watch::Sender::new(Health::Alive)));
             let channel = watch::Sender::new(None);
             let _working = workers
@@ -108,10 +134,9 @@ impl Cluster {
                 .map(|it| workers::run(channel.subscribe(), it.subscribe(), journal.clone()))
                 .collect();
             let (dir, process) = (TempDir::new().unwrap(), Mutex::default());
-            let (config, demo) =
-                if agent == Agent::Workers { (WORKERS_CONFIG, DEMO) } else { ("", "") };
-            fs::write(dir.path().join("a2ad.toml"), config).unwrap();
-            Replica { link, workers, demo, channel, _working, store, lease, dir, process }
+            let demo = if agent == Agent::Workers { DEMO } else { "" };
+            fs::write(dir.path().join("a2ad.toml"), agent.config()).unwrap();
+            Replica { link, workers, demo, agent, channel, _working, store, lease, dir, process }
         };
         let replicas: Vec<_> = stores.into_iter().enumerate().map(replica).collect();
         join_all(replicas.iter().map(Replica::start)).await;
@@ -162,6 +187,7 @@ impl Replica {
         let mut child = Command::new(fs::canonicalize(binary).unwrap())
             .args(["serve", "--store", &self.store, "--lease", &format!("{:?}", self.lease)])
             .args(FLAGS.split_whitespace())
+            .args(RERUN_FLAGS.split_whitespace().filter(|_| self.agent.reruns()))
             .arg("--config=a2ad.toml")
             .current_dir(self.dir.path())
             .env_remove("RUST_LOG")

@@ -5,7 +5,10 @@ use std::time::Duration;
 use a2ad::proto::stream_response::Payload;
 use a2ad::proto::{Role, Task, TaskState, TaskStatus};
 
-use crate::support::output;
+use crate::support::{output, said};
+
+/// The answer after which a worker asks a second question.
+pub const AGAIN: &str = "again";
 
 /// All that came of one opening message.
 #[derive(Clone, Debug, Default)]
@@ -14,12 +17,28 @@ pub struct Story {
     pub ending: TaskState,
     /// The output that it has by then; `None` if it echoes the answer to its question.
     pub output: Option<String>,
+    /// Whether the server may run a turn again, and so never fails one for a fault.
+    pub reruns: bool,
+    /// The opening message, and then the answers.
+    pub messages: Vec<Sent>,
     pub calls: Vec<Call>,
     pub webhook: Owed,
     pub deliveries: Vec<(i64, Event)>,
     /// The task and its whole log, read after the last fault.
     pub stored: Option<View>,
     pub log: Vec<Event>,
+}
+
+/// One message, however often it was sent.
+#[derive(Clone, Debug, Default)]
+pub struct Sent {
+    pub id: String,
+    /// Whether some call was answered with its task.
+    pub was_acknowledged: bool,
+    /// How often it is in the histories of all stored tasks.
+    pub copies: usize,
+    /// How often a worker was given it. This is unknown for the demo agent.
+    pub runs: Option<usize>,
 }
 
 /// The events that a story's webhook must get.
@@ -80,6 +99,8 @@ pub struct View {
     pub output: String,
     /// The client's messages in the history, after the first.
     pub answers: Vec<String>,
+    /// The task failed because its server or its worker stopped.
+    pub was_cut_short: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -121,8 +142,8 @@ impl From<Option<TaskStatus>> for Status {
     fn from(status: Option<TaskStatus>) -> Self {
         use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
         let status = status.unwrap();
-        let said = status.message.as_ref().map(|message| (&message.message_id, message.text()));
-        let mark = BuildHasherDefault::<DefaultHasher>::new().hash_one((status.timestamp, said));
+        let message = status.message.as_ref().map(|message| (&message.message_id, message.text()));
+        let mark = BuildHasherDefault::<DefaultHasher>::new().hash_one((status.timestamp, message));
         Self { state: status.state(), mark }
     }
 }
@@ -131,7 +152,15 @@ impl From<Task> for View {
     fn from(task: Task) -> Self {
         let asked = task.history.iter().filter(|message| message.role() == Role::User);
         let answers = asked.skip(1).map(|message| message.text()).collect();
-        Self { output: output(&task), answers, id: task.id, status: task.status.into() }
+        let was_cut_short = task.state() == TaskState::Failed
+            && said(&task).contains("stopped while the task was running");
+        Self {
+            output: output(&task),
+            answers,
+            was_cut_short,
+            id: task.id,
+            status: task.status.into(),
+        }
     }
 }
 

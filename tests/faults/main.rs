@@ -60,3 +60,14 @@ async fn three_postgres_replicas_keep_their_promises_through_failovers() {
 async fn three_postgres_replicas_with_workers_keep_their_promises_through_failovers() {
     run::run(Cluster::with_standby(Agent::Workers, 3).await).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_sqlite_server_keeps_its_promises_with_default_settings() {
+    run::run(Cluster::on_sqlite(Agent::Defaults).await).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs PostgreSQL, and crashes it: run it under scripts/with-postgres"]
+async fn three_postgres_replicas_keep_their_promises_with_default_settings() {
+    run::run(Cluster::on_postgres(Agent::Defaults).await).await;
+}

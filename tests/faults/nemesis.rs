@@ -10,7 +10,7 @@ use rand::seq::SliceRandom;
 use rustix::process::Signal;
 use tokio::time::sleep;
 
-use crate::cluster::{Agent, Cluster, LEASE, Replica};
+use crate::cluster::{Cluster, LEASE, Replica};
 use crate::failover::{self, FAILOVERS};
 use crate::link::Mode;
 use crate::pair::Pair;
@@ -50,7 +50,7 @@ const ON_SQLITE: &[Fault] = &[Kill, Kill, Kill, Drain, FullDisk, FullDisk, TornW
 /// Each round deals the whole deck, so that even the shortest run meets every fault.
 fn deck(cluster: &Cluster) -> Vec<Fault> {
     let mut deck = if cluster.is_shared() { ON_POSTGRES } else { ON_SQLITE }.to_vec();
-    if cluster.agent == Agent::Workers {
+    if cluster.agent.has_workers() {
         deck.extend([KillWorker, KillWorker, FreezeWorker, FreezeWorker]);
     }
     deck

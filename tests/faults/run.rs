@@ -20,7 +20,7 @@ use crate::history::{Call, End, Op, Story};
 use crate::nemesis::{Nemesis, faults_per_round};
 use crate::player::Player;
 use crate::postgres;
-use crate::trees;
+use crate::trees::{self, Census};
 use crate::webhooks::Webhooks;
 
 /// About how long a round's faults take. Its tasks are spread over that time.
@@ -77,7 +77,7 @@ pub async fn run(cluster: Cluster) {
     let stories: Vec<_> =
         audits.buffer_unordered(AUDITS_AT_ONCE).map(Result::unwrap).collect().await;
     println!("seed {seed}, {:.0?}, faults: {:?}", world.started.elapsed(), nemesis.dealt);
-    judge(&world.cluster, &stories, nemesis.dealt.values().sum()).await;
+    judge(&world.cluster, stories, nemesis.dealt.values().sum()).await;
 }
 
 /// Starts players until there are `tasks` and the faults are over, and waits for them all.
@@ -114,7 +114,7 @@ async fn load(
 
 async fn has_met_every_case(cluster: &Cluster) -> bool {
     cluster.agent != Agent::Workers
-        || trees::cases(&trees::read(cluster).await.0).iter().all(|(_, count)| *count > 0)
+        || trees::cases(&trees::read(cluster).await.nodes).iter().all(|(_, count)| *count > 0)
 }
 
 /// Whatever is read after this comes from the disk.
@@ -130,8 +130,14 @@ async fn crash_everything(cluster: &Cluster) {
     join_all(cluster.replicas.iter().map(Replica::start)).await;
 }
 
-async fn judge(cluster: &Cluster, stories: &[Story], faults: usize) {
-    let (log, (nodes, roots)) = (cluster.log(), trees::read(cluster).await);
+async fn judge(cluster: &Cluster, mut stories: Vec<Story>, faults: usize) {
+    let log = cluster.log();
+    let Census { nodes, roots, copies } = trees::read(cluster).await;
+    for message in stories.iter_mut().flat_map(|story| &mut story.messages) {
+        message.copies = copies.get(&message.id).copied().unwrap_or_default();
+        let runs = cluster.journal.runs.lock().get(&message.id).copied().unwrap_or_default();
+        message.runs = cluster.agent.has_workers().then_some(runs);
+    }
     let children = nodes.iter().filter(|it| it.parent.is_some()).count();
     let calls = || stories.iter().flat_map(|story| &story.calls);
     let ended = |op: fn(&Op) -> bool, end: fn(&End) -> bool| {
@@ -156,6 +162,11 @@ async fn judge(cluster: &Cluster, stories: &[Story], faults: usize) {
         ("tasks that clients started", tasks),
         ("direct replies", with(|call| call.reply.is_some())),
         ("messages whose client met a fault", with(|call| call.end == End::Unknown)),
+        ("repeats recognised", log.matches("a message came again").count()),
+        (
+            "tasks failed by a fault",
+            stories.iter().flat_map(|it| &it.stored).filter(|it| it.was_cut_short).count(),
+        ),
         ("calls", calls().count()),
         ("calls with an unknown outcome", unknown),
         ("streamed events", calls().map(|call| call.events.len()).sum()),
@@ -174,7 +185,7 @@ async fn judge(cluster: &Cluster, stories: &[Story], faults: usize) {
     let mut note = |violation, case: &dyn Debug| {
         violations.entry(violation).or_insert_with(|| (0, format!("{case:?}"))).0 += 1;
     };
-    for story in stories {
+    for story in &stories {
         check(story).into_iter().for_each(|violation| note(violation, story));
     }
     for (how, node) in trees::checker::check(&nodes) {

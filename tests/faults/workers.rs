@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Channel;
 
+use crate::history::AGAIN;
 use crate::support::output;
 use crate::support::worker::protocol::{Answer, FromWorker, Hello, Report, SettledChild, Turn};
 use crate::support::worker::{Order, Worker, chunk, event, finished};
@@ -55,6 +56,8 @@ async fn work(mut worker: Worker, health: &mut watch::Receiver<Health>, journal:
             }
             order = worker.wait() => match order {
                 Order::Turn(turn) => {
+                    let message_id = turn.message.as_ref().unwrap().message_id.clone();
+                    *journal.runs.lock().entry(message_id).or_default() += 1;
                     let (id, (to_turn, inbox)) = (turn.id, mpsc::unbounded_channel());
                     let playing = tokio::spawn(play(turn, outbox.clone(), inbox, journal.clone()));
                     turns.insert(id, (to_turn, AbortOnDropHandle::new(playing)));
@@ -95,6 +98,7 @@ async fn play(
     }
     let pause = |millis: &str| sleep(Duration::from_millis(millis.parse().unwrap()));
     match text.split(' ').collect::<Vec<_>>()[..] {
+        [AGAIN] => return status(TaskState::InputRequired),
         _ if is_answer => report(chunk(text.clone(), false)),
         ["say", word] => return report(event(Payload::Message(word.into()))),
         ["stream", count, millis] => {

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use a2ad::Turn;
 use a2ad::agents::Demo;
+use a2ad::proto::send_message_response::Payload as Answer;
+use a2ad::proto::stream_response::Payload;
 use a2ad::proto::*;
 use futures_util::future::join_all;
 use serde_json::json;
@@ -24,9 +26,31 @@ fn runs(server: &Daemon) -> usize {
     std::fs::read(server.setup.path("runs")).unwrap_or_default().len()
 }
 
+/// Removes the mark of a repeat, and returns whether it was there.
+fn unmark(metadata: &mut Option<Struct>) -> bool {
+    let is_marked = metadata.as_ref().is_some_and(|it| it.to_json() == json!({"a2ad/repeat": true}));
+    metadata.take_if(|_| is_marked);
+    is_marked
+}
+
+fn without_mark(mut answer: Answer) -> (Answer, bool) {
+    let is_marked = match &mut answer {
+        Answer::Task(task) => unmark(&mut task.metadata),
+        Answer::Message(reply) => unmark(&mut reply.metadata),
+        other => panic!("unknown: {other:?}"),
+    };
+    (answer, is_marked)
+}
+
+/// Asks until it has had three answers.
+async fn inquisitive(turn: Turn) -> a2ad::AgentResult {
+    let said = turn.task().map_or(1, |task| task.history.len());
+    Ok(if said < 7 { turn.accept().input_required("Sure?") } else { turn.accept().complete() })
+}
+
 #[tokio::test]
 async fn a_repeat_gets_the_same_answer_at_once_later_and_after_a_crash() {
-    let mut server = Daemon::start(&["--exec-json", PROGRAM, "--dedupe"]).await;
+    let mut server = Daemon::start(&["--exec-json", PROGRAM]).await;
     let asked = server.client().run("question").await;
     for (done, message) in
         (2..).zip([Message::user("task"), Message::user("direct"), answer_to(&asked, "answer")])
@@ -37,10 +61,11 @@ async fn a_repeat_gets_the_same_answer_at_once_later_and_after_a_crash() {
                 .await;
         server = server.crash_and_restart().await;
         answers.push(server.client().send(message).await);
-        assert!(
-            answers[0].is_ok() && answers.iter().all(|answer| *answer == answers[0]),
-            "{answers:#?}"
-        );
+        let (answers, marks): (Vec<_>, Vec<_>) =
+            answers.into_iter().map(|answer| without_mark(answer.unwrap())).unzip();
+        assert!(answers.iter().all(|answer| *answer == answers[0]), "{answers:#?}");
+        assert_eq!(marks.iter().filter(|is_marked| !**is_marked).count(), 1, "{marks:?}");
+        server.logged("a message came again").await;
         assert_eq!(runs(&server), done);
     }
     assert_eq!(
@@ -51,23 +76,36 @@ async fn a_repeat_gets_the_same_answer_at_once_later_and_after_a_crash() {
 }
 
 #[tokio::test]
-async fn a_crash_before_the_agent_decides_does_not_run_it_twice() {
-    let server = Daemon::start(&["--exec-json", PROGRAM, "--dedupe"]).await;
-    let (client, message) = (server.client(), Message::user("hang"));
-    tokio::select! {
-        answer = client.send(message.clone()) => panic!("{answer:?}"),
-        () = eventually("the agent to start", async || (runs(&server) == 1).then_some(())) => {}
+async fn a_crash_before_the_agent_decides_leaves_a_task_and_does_not_run_it_twice() {
+    for dedupe in ["--dedupe=true", "--dedupe=false"] {
+        let server = Daemon::start(&["--exec-json", PROGRAM, dedupe]).await;
+        let (client, message) = (server.client(), Message::user("hang"));
+        tokio::select! {
+            answer = client.send(message.clone()) => panic!("{answer:?}"),
+            () = eventually("the agent to start", async || (runs(&server) == 1).then_some(())) => {}
+        }
+        let server = server.crash_and_restart().await;
+        let client = server.client();
+        let failed =
+            eventually("its task", async || client.list(json!({})).await.unwrap().tasks.pop())
+                .await;
+        assert_eq!((failed.state(), history(&failed)), (TaskState::Failed, vec!["hang".into()]));
+        if dedupe == "--dedupe=true" {
+            assert_eq!(client.run(message).await.id, failed.id);
+        }
+        assert_eq!(runs(&server), 1);
     }
-    let server = server.crash_and_restart().await;
-    assert_eq!((server.client().run(message).await.state(), runs(&server)), (TaskState::Failed, 1));
 }
 
 #[tokio::test]
 async fn a_repeated_stream_replays_its_turn() {
-    let server = Embedded::start(in_memory(Demo::default()).dedupe(Duration::from_secs(600))).await;
+    let server = Embedded::start(in_memory(Demo::default())).await;
     let (client, message) = (server.client(), Message::user("stream 3"));
     let first = client.stream(message.clone()).await.unwrap().try_rest().await.unwrap();
-    assert_eq!(client.stream(message.clone()).await.unwrap().try_rest().await.unwrap(), first);
+    let mut again = client.stream(message.clone()).await.unwrap().try_rest().await.unwrap();
+    let Payload::Task(task) = &mut again[0] else { panic!("{again:?}") };
+    assert!(unmark(&mut task.metadata));
+    assert_eq!(again, first);
     assert_eq!(client.start(message).await.state(), TaskState::Completed);
 }
 
@@ -86,8 +124,42 @@ async fn a_message_is_new_with_other_content_after_the_window_or_without_dedupe(
     })
     .await;
 
-    let (_server, client) = Embedded::of(Demo::default()).await;
+    let server = Daemon::start(&["--dedupe=false"]).await;
+    let client = server.client();
     assert_ne!(client.run(message.clone()).await.id, client.run(message).await.id);
+}
+
+#[tokio::test]
+async fn a_short_retention_shortens_the_window() {
+    let server = Daemon::start(&["--retain", "200ms"]).await;
+    let message = Message::user("ask");
+    let first = server.client().run(message.clone()).await;
+    eventually("the window to pass", async || {
+        (server.client().run(message.clone()).await.id != first.id).then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_repeated_answer_gets_the_task_as_it_is_and_answers_no_later_question() {
+    let server = Embedded::start(in_memory(inquisitive)).await;
+    for client in BINDINGS.map(|binding| server.over(binding)) {
+        let opening = Message::user("refund");
+        let yes = answer_to(&client.run(opening.clone()).await, "yes");
+        let asking = client.run(yes.clone()).await;
+        let repeat = client.run(yes.clone()).await;
+        assert_eq!((repeat.state(), &repeat.history), (TaskState::InputRequired, &asking.history));
+
+        client.run(answer_to(&asking, "yes")).await;
+        let done = client.run(answer_to(&asking, "yes")).await;
+        assert_eq!((done.state(), done.history.len()), (TaskState::Completed, 7));
+        for message in [opening, yes] {
+            assert_eq!(client.run(message.clone()).await.status, done.status);
+            let mut events = client.stream(message).await.unwrap();
+            assert_eq!(events.task().await.status, done.status);
+            assert_eq!(events.try_rest().await.unwrap(), []);
+        }
+    }
 }
 
 #[tokio::test]
@@ -97,7 +169,7 @@ async fn a_message_that_the_agent_was_unavailable_for_can_be_sent_again() {
         let up = up.swap(true, Ordering::SeqCst);
         async move { Ok(if up { turn.accept().complete() } else { turn.unavailable("later") }) }
     };
-    let server = Embedded::start(in_memory(agent).dedupe(Duration::from_secs(600))).await;
+    let server = Embedded::start(in_memory(agent)).await;
     let message = Message::user("a");
     assert_eq!(
         server.client().send(message.clone()).await.unwrap_err().code,

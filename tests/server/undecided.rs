@@ -16,7 +16,7 @@ fn runs(server: &Daemon) -> usize {
 
 #[tokio::test]
 async fn an_immediate_send_gets_a_task_that_can_be_canceled_or_that_the_reply_completes() {
-    for flags in [&[][..], &["--dedupe"]] {
+    for flags in [&[][..], &["--dedupe=false"]] {
         let server =
             Setup::new(&["--exec-json", SLOW, "--concurrency", "2"]).args(flags).start().await;
         let client = server.client();

@@ -65,7 +65,8 @@ impl<'a> Site<'a> {
     pub(super) async fn start(&self, flags: &[&str]) -> Result<Server> {
         let [config, keys] =
             ["a2ad.toml", "keys"].map(|name| self.folder.path().join(name).display().to_string());
-        let flags = [&["--config", &config, "--api-keys", &keys], flags].concat();
+        // A load sends one prepared body many times, and each must count as a new message.
+        let flags = [&["--config", &config, "--api-keys", &keys, "--dedupe=false"], flags].concat();
         Server::start(&self.bench.programs, self.store.clone(), &flags).await
     }
 

@@ -174,7 +174,7 @@ impl TaskWriter {
                         key,
                         task: self.id,
                         after: at.seq,
-                        stamp: self.log.now(),
+                        stamp: request.received,
                     });
                     pending.request = Some(request);
                 }
@@ -250,16 +250,6 @@ impl TaskWriter {
 
     fn enqueue(self: &Arc<Self>, task: &mut PendingTask) {
         let Some(pending) = task.pending.as_mut().filter(|_| !task.corked) else { return };
-        let is_needed_later = pending.dedupe_key.is_some() || pending.memory.is_some();
-        if task.base.is_none() && !is_needed_later && !task.progress.has_task() {
-            // Nothing has to be stored, so a direct reply goes straight to its client.
-            if task.turn == TurnState::Done {
-                let events = std::mem::take(&mut pending.events);
-                self.log.followers.publish(self.id, Run { first: 1, events });
-                (task.pending, task.last_committed) = (None, task.last_write);
-            }
-            return;
-        }
         self.log
             .queue
             .grow(pending.bytes - std::mem::replace(&mut task.counted_bytes, pending.bytes));

@@ -78,13 +78,13 @@ fn put_task<'a>(
     Ok(Some(rows.iter().map(|row| &row.body).chain(notes).map(Vec::len).sum()))
 }
 
-/// Splits off the row that is stored with the head, if any. The rest go into `events`.
+/// Splits off the log's first row, if it is to be stored with the head. The rest go into `events`.
 fn split_opening<'a>(write: &Write, rows: &'a [Row]) -> (Option<&'a Row>, &'a [Row]) {
+    // A message is stored before its agent runs, so the log usually starts in a task's second write.
+    let is_log_empty = write.base.is_none_or(|base| base.state == TaskState::Unspecified);
     match rows {
         [first, rest @ ..]
-            if write.base.is_none()
-                && !first.only_artifacts
-                && first.body.len() <= OPENING_BYTES =>
+            if is_log_empty && !first.only_artifacts && first.body.len() <= OPENING_BYTES =>
         {
             (Some(first), rest)
         }
@@ -136,9 +136,10 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
         ),
         Some(base) => run(
             db,
-            "UPDATE tasks SET state = ?2, stamp = ?3, seq = ?4, size = ?5, attempt = ?6, owner = ?7, version = ?8, checksum = ?10
+            "UPDATE tasks SET state = ?2, stamp = ?3, seq = ?4, size = ?5, attempt = ?6, owner = ?7, version = ?8, checksum = ?10,
+                 opening_seq = coalesce(?11, opening_seq), opening = coalesce(?12, opening)
              WHERE key = ?1 AND version = ?9",
-            params![key, state, at.stamp, at.seq, at.size, attempt, owner, version.0, base.version.0, checksum],
+            params![key, state, at.stamp, at.seq, at.size, attempt, owner, version.0, base.version.0, checksum, opening_seq, opening],
         ),
     };
     Ok(changed? == 1)

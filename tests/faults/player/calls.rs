@@ -10,12 +10,24 @@ use tonic::Code;
 
 use super::Player;
 use crate::cluster::SEQUENCE;
-use crate::history::{Call, End, Op};
+use crate::history::{Call, End, Op, Sent};
 use crate::support::{Client, Events, Failure, Reply};
 
 impl Player {
+    /// Sends a message until it is answered, and now and then once more, as after a double click.
+    pub(super) async fn send(&self, op: Op, request: SendMessageRequest) -> Call {
+        let id = request.message.as_ref().unwrap().message_id.clone();
+        let call = self.send_until_answered(op.clone(), request.clone()).await;
+        if self.one_in(8) {
+            self.send_until_answered(op, request).await;
+        }
+        let messages = &mut self.story.lock().messages;
+        messages.push(Sent { id, was_acknowledged: call.task.is_some(), ..Sent::default() });
+        call
+    }
+
     /// Blocking, immediate or streaming. A stream is not sent again once it has shown its task.
-    pub(super) async fn send(&self, op: Op, mut request: SendMessageRequest) -> Call {
+    async fn send_until_answered(&self, op: Op, mut request: SendMessageRequest) -> Call {
         let manner = self.pick(0..3);
         request.configuration.get_or_insert_default().return_immediately = manner == 0;
         loop {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use a2ad::proto::{Message, SendMessageRequest, TaskState};
+use futures_util::future::join_all;
 use parking_lot::Mutex;
 use rand::distr::uniform::{SampleRange, SampleUniform};
 use rand::rngs::SmallRng;
@@ -13,7 +14,7 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::Agent;
-use crate::history::{Call, End, Event, Op, Owed, Story};
+use crate::history::{AGAIN, Call, End, Event, Op, Owed, Story};
 use crate::run::World;
 use crate::trees::parent::SUMMARY;
 use crate::trees::plan::Plan;
@@ -52,7 +53,12 @@ impl Player {
             }
             _ => (format!("echo {number}"), done, Some(format!("echo {number}")), 0),
         };
-        let story = Mutex::new(Story { ending, output, ..Story::default() });
+        let story = Mutex::new(Story {
+            ending,
+            output,
+            reruns: world.cluster.agent.reruns(),
+            ..Story::default()
+        });
         let (random, deadline) = (Mutex::new(random), Instant::now() + PATIENCE);
         Self { world, number, random, deadline, opening: Message::user(text), work, story }
     }
@@ -115,20 +121,29 @@ impl Player {
         }
     }
 
-    /// Waits for the question, if one is due, and gives one answer or two at once.
+    /// Waits for the question, if one is due, and gives one answer or two at once. A worker may be
+    /// made to ask a second question first.
     async fn answer(&self, id: &str, mut state: TaskState) {
         if self.story.lock().output.is_some() {
             return;
         }
+        let answer = |text: &str| {
+            let message = Message { task_id: id.into(), ..Message::user(text) };
+            self.send(Op::Answer(text.into()), message.into())
+        };
+        self.await_question(id, state).await;
+        if self.world.cluster.agent.has_workers() && self.one_in(2) {
+            state = answer(AGAIN).await.state();
+            self.await_question(id, state).await;
+        }
+        join_all(["yes", "no"].into_iter().take(self.pick(1..=2)).map(answer)).await;
+    }
+
+    async fn await_question(&self, id: &str, mut state: TaskState) {
         while matches!(state, TaskState::Submitted | TaskState::Working) {
             sleep(POLL_PAUSE).await;
             state = self.get(id).await.state();
         }
-        let answers = ["yes", "no"][..self.pick(1..=2)].iter().map(|text| {
-            let message = Message { task_id: id.into(), ..Message::user(*text) };
-            self.send(Op::Answer(text.to_string()), message.into())
-        });
-        futures_util::future::join_all(answers).await;
     }
 
     /// Half of the cancels are timed to meet the agent's own ending.

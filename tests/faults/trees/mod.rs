@@ -21,8 +21,14 @@ use plan::{DEMO, Plan};
 /// Several times what a cancel needs to reach the bottom of a tree if each level's first try is lost.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// The turns that parents have had, by their tasks' ids.
-pub type Journal = Mutex<HashMap<String, Vec<ParentTurn>>>;
+/// What the workers have seen.
+#[derive(Default)]
+pub struct Journal {
+    /// The turns that parents have had, by their tasks' ids.
+    pub parents: Mutex<HashMap<String, Vec<ParentTurn>>>,
+    /// How often a worker was given each message, by its id.
+    pub runs: Mutex<HashMap<String, usize>>,
+}
 
 /// One attempt at one turn, as the parent found it. All times are those of [`now`].
 #[derive(Clone, Debug, Default)]
@@ -99,24 +105,37 @@ pub async fn settle(cluster: &Cluster) -> bool {
     timeout(PATIENCE, settled).await.is_ok()
 }
 
-/// Lists the whole store, since a doubled child may be one that no parent names. It also returns how
-/// many of the tasks have no parent.
-pub async fn read(cluster: &Cluster) -> (Vec<Node>, usize) {
-    let (mut nodes, mut roots) = (Vec::new(), 0);
+/// All that the store holds.
+#[derive(Default)]
+pub struct Census {
+    pub nodes: Vec<Node>,
+    /// How many tasks have no parent.
+    pub roots: usize,
+    /// How often each message is in the histories of all tasks, by its id.
+    pub copies: HashMap<String, usize>,
+}
+
+/// Lists the whole store, since a doubled task may be one that no client or parent knows.
+pub async fn read(cluster: &Cluster) -> Census {
+    let mut census = Census::default();
     for agent in agents(cluster) {
         let mut token = Some(String::new());
         while let Some(from) = token {
             let page = list(cluster, agent, &json!({"pageSize": 100, "pageToken": from})).await;
             token = Some(page.next_page_token).filter(|next| !next.is_empty());
-            for node in page.tasks.into_iter().map(|task| node(task, &cluster.journal)) {
-                roots += usize::from(node.parent.is_none());
+            for task in page.tasks {
+                for message in &task.history {
+                    *census.copies.entry(message.message_id.clone()).or_default() += 1;
+                }
+                let node = node(task, &cluster.journal);
+                census.roots += usize::from(node.parent.is_none());
                 if node.parent.is_some() || Plan::parse(&node.text).is_some() {
-                    nodes.push(node);
+                    census.nodes.push(node);
                 }
             }
         }
     }
-    (nodes, roots)
+    census
 }
 
 /// The cases that a run with workers must meet, and how often it has met each.
@@ -163,7 +182,7 @@ fn node(task: Task, journal: &Journal) -> Node {
         changed: millis(time),
         parent: metadata.get("a2ad/parent").map(|it| (field(it, "taskId"), field(it, "key"))),
         named: named.collect(),
-        turns: journal.lock().get(&task.id).cloned().unwrap_or_default(),
+        turns: journal.parents.lock().get(&task.id).cloned().unwrap_or_default(),
         answers: View::from(task).answers.len(),
     }
 }

@@ -63,7 +63,7 @@ pub async fn play(
     let next = Checkpoint { waits: checkpoint.waits + 1, parked: read, attempt: 0 };
     let seen =
         ParentTurn { began, wakes, attempt, by_timer, checkpoint, read, children, ended, asked };
-    journal.lock().entry(turn.task_id.clone()).or_default().push(seen);
+    journal.parents.lock().entry(turn.task_id.clone()).or_default().push(seen);
 
     if by_timer || (wakes > 0 && ended >= plan.needs) {
         report(chunk(SUMMARY, false));

@@ -75,7 +75,7 @@ async fn a_subscriber_outlasts_reads_that_fail() {
 async fn a_commit_whose_answer_is_lost_counts_once() {
     let database = Database::new().await;
     let wire = Wire::to(&database).await;
-    let server = replica(&wire.url, &["--dedupe"]).start().await;
+    let server = replica(&wire.url, &[]).start().await;
     let client = server.client();
     wire.set(Some(Fault::LostAnswers));
     assert_eq!(streamed(client.stream("stream 30 10").await.unwrap()).await, chunks(30));
@@ -87,4 +87,40 @@ async fn a_commit_whose_answer_is_lost_counts_once() {
     let page = client.list(json!({"includeArtifacts": true})).await.unwrap();
     let outputs = Vec::from_iter(page.tasks.iter().map(output));
     assert_eq!((page.total_size, outputs), (2, vec!["this".into(), chunks(30)]));
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn a_message_that_another_replica_runs_while_its_commit_is_unanswered_counts_once() {
+    use crate::support::worker::protocol::Hello;
+    use crate::support::worker::{Worker, event};
+
+    for dedupe in ["--dedupe=true", "--dedupe=false"] {
+        let database = Database::new().await;
+        let wire = Wire::to(&database).await;
+        let flags = ["--allow-worker", "anonymous", dedupe];
+        let without_worker = replica(&wire.url, &flags).start().await;
+        let other = replica(&database.url, &flags).start().await;
+        let hello = Hello { slots: 1, ..Default::default() };
+        let mut worker = Worker::connect(other.client().channel(), "none", hello).await.unwrap();
+        let client = without_worker.client();
+
+        let mut message = Message::user("refund");
+        for messages in 1..=2 {
+            wire.set(Some(Fault::HeldAnswer));
+            let ask = async {
+                let turn = worker.turn().await;
+                let state = TaskState::InputRequired.into();
+                let status = Some(TaskStatus { state, ..Default::default() });
+                let update = TaskStatusUpdateEvent { status, ..Default::default() };
+                worker.report(&turn, [event(Payload::StatusUpdate(update))]);
+                other.client().until(&turn.task_id, |it| it.state().is_interrupted()).await;
+                wire.set(None);
+            };
+            let (task, ()) = tokio::join!(client.run(message), ask);
+            assert_eq!((task.history.len(), &task.metadata), (messages, &None));
+            assert_eq!(client.list(json!({})).await.unwrap().tasks, std::slice::from_ref(&task));
+            message = answer_to(&task, "yes");
+        }
+    }
 }

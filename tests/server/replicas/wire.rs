@@ -19,6 +19,8 @@ pub enum Fault {
     Silence,
     /// A commit takes effect, and its connection closes before the answer. The retry gets through.
     LostAnswers,
+    /// The next commit takes effect, and its answer is held back until the fault is lifted. Then it is lost.
+    HeldAnswer,
     /// A commit runs, but the message that would end its transaction never comes. Then silence.
     StallInCommit,
     /// A connection that reads a task's events closes.
@@ -122,7 +124,7 @@ async fn relay(replica: TcpStream, port: u16, state: Arc<Mutex<State>>) -> io::R
             let fault = state.fault.filter(|fault| match fault {
                 Fault::Silence => true,
                 Fault::LostAnswers => ends_commit && state.commits % 2 == 1,
-                Fault::StallInCommit => ends_commit,
+                Fault::StallInCommit | Fault::HeldAnswer => ends_commit,
                 Fault::CutReads => reading,
             });
             state.strikes += usize::from(ends_commit && fault.is_some());
@@ -135,6 +137,13 @@ async fn relay(replica: TcpStream, port: u16, state: Arc<Mutex<State>>) -> io::R
             None => database.write_all(&request).await?,
             Some(Fault::Silence | Fault::StallInCommit) => return std::future::pending().await,
             Some(Fault::CutReads) => return Ok(()),
+            Some(Fault::HeldAnswer) => {
+                database.write_all(&request).await?;
+                while state.lock().fault.is_some() {
+                    tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+                }
+                return Ok(());
+            }
             Some(Fault::LostAnswers) => {
                 // The database answers only once it has committed.
                 database.write_all(&request).await?;
