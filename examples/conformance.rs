@@ -79,6 +79,8 @@ async fn main() -> Result<(), BoxError> {
     };
     let listener = tokio::net::TcpListener::bind(("127.0.0.1", port)).await?;
     let server = Server::builder().agent(agent).storage(Storage::memory()).push_allow("127.0.0.1");
+    // The kits send equal messages under one id, and expect a new task for each.
+    let server = server.without_dedupe();
     // The kit for 1.0 names no version when it asks for the card, and then refuses 0.3's fields.
     let server = if is_v0_3 { server } else { server.without_v0_3() }.build().await?;
     Ok(server.serve(listener, async { drop(tokio::signal::ctrl_c().await) }).await?)

@@ -34,43 +34,14 @@ pub(crate) fn echoed(task: &Task, text: &str) -> Result<()> {
     }
 }
 
-/// What the chunks of a stream hold.
-#[derive(Clone, Copy)]
-pub(crate) enum Text {
-    Prose,
-    /// For comparing with release 1, whose demo agent has no prose.
-    Digits,
-}
-
-impl Text {
-    /// The demo agent's word for such a stream.
-    pub(crate) fn command(self) -> &'static str {
-        match self {
-            Self::Prose => "prose",
-            Self::Digits => "stream",
-        }
-    }
-
-    fn fits(self, chunk: &str, index: usize) -> bool {
-        match self {
-            Self::Prose => chunk == prose::word(index as u64),
-            Self::Digits => chunk.len() == 32 && chunk.parse() == Ok(index),
-        }
-    }
-}
-
 /// Follows the events of a stream, which must bring each chunk once and in order.
+#[derive(Default)]
 pub(crate) struct Chunks {
-    text: Text,
     pub(crate) seen: usize,
     state: TaskState,
 }
 
 impl Chunks {
-    pub(crate) fn new(text: Text) -> Self {
-        Self { text, seen: 0, state: TaskState::Unspecified }
-    }
-
     pub(crate) fn accept(&mut self, event: StreamResponse) -> Result<()> {
         if self.state.is_terminal() {
             return Err(format!("an event after the task's end: {event:?}").into());
@@ -94,14 +65,13 @@ impl Chunks {
 
     fn count(&mut self, artifact: &Artifact) -> Result<()> {
         for part in &artifact.parts {
-            // A Python function's stream ends with an empty chunk that marks it as whole.
-            if part.as_text() == Some("") {
-                continue;
+            // In a task, the chunks so far are joined into one part.
+            let mut rest = part.as_text().ok_or("a chunk without text")?;
+            while !rest.is_empty() {
+                let unexpected = || format!("expected chunk {}, got {rest:.40?}", self.seen);
+                rest = rest.strip_prefix(prose::word(self.seen as u64)).ok_or_else(unexpected)?;
+                self.seen += 1;
             }
-            if !part.as_text().is_some_and(|chunk| self.text.fits(chunk, self.seen)) {
-                return Err(format!("expected chunk {}, got {part:?}", self.seen).into());
-            }
-            self.seen += 1;
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! Turns a snapshot of a task into the updates that our copy of it lacks.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 
+use crate::proto::part::Content;
 use crate::proto::stream_response::Payload;
 use crate::proto::{
     Artifact, Part, Task, TaskArtifactUpdateEvent, TaskStatus, TaskStatusUpdateEvent,
@@ -53,7 +54,7 @@ pub(super) fn missing(ours: &Task, theirs: Task, chunk_bytes: usize) -> Vec<Payl
 
 fn split(parts: Vec<Part>, chunk_bytes: usize) -> Vec<Vec<Part>> {
     let (mut chunks, mut bytes) = (Vec::<Vec<Part>>::new(), 0);
-    for part in parts {
+    for part in parts.into_iter().flat_map(|part| pieces(part, chunk_bytes)) {
         let size = prost::encoding::message::encoded_len(1, &part);
         bytes += size;
         match chunks.last_mut() {
@@ -67,16 +68,130 @@ fn split(parts: Vec<Part>, chunk_bytes: usize) -> Vec<Vec<Part>> {
     chunks
 }
 
-/// If `artifact` is `known` with parts appended, removes the known parts and returns true.
-fn cut_known(artifact: &mut Artifact, known: &Artifact) -> bool {
-    let grew = artifact.parts.len() > known.parts.len() && artifact.parts.starts_with(&known.parts);
-    if grew {
-        artifact.parts.drain(..known.parts.len());
+/// Cuts a long text or named file into parts that read back as one once they are appended.
+fn pieces(mut part: Part, most: usize) -> Vec<Part> {
+    if joinable(&part).is_none_or(|content| content.len() <= most) {
+        return vec![part];
     }
-    grew
+    // A character has up to four bytes.
+    let most = most.max(4);
+    let content = part.content.take();
+    let piece = |content| Part { content: Some(content), ..part.clone() };
+    let mut pieces = Vec::new();
+    match content {
+        Some(Content::Text(text)) => {
+            let mut rest = &*text;
+            while let Some((start, end)) = (1..=most).rev().find_map(|at| rest.split_at_checked(at))
+            {
+                pieces.push(piece(Content::Text(start.into())));
+                rest = end;
+            }
+        }
+        Some(Content::Raw(bytes)) => {
+            pieces.extend(bytes.chunks(most).map(|it| piece(Content::Raw(bytes.slice_ref(it)))));
+        }
+        _ => {}
+    }
+    pieces
+}
+
+/// The content of a text or a named file, which a server may join with the part before it.
+fn joinable(part: &Part) -> Option<&[u8]> {
+    match part.content.as_ref()? {
+        Content::Text(text) => Some(text.as_bytes()),
+        Content::Raw(bytes) if !part.filename.is_empty() => Some(bytes),
+        _ => None,
+    }
+}
+
+/// If `artifact` is `known` with more appended, removes what is known and returns true. Either of
+/// the two may have joined chunks that the other keeps apart.
+fn cut_known(artifact: &mut Artifact, known: &Artifact) -> bool {
+    let mut rest = VecDeque::from(artifact.parts.clone());
+    if !known.parts.iter().all(|part| remove_start(&mut rest, part).is_some()) {
+        return false;
+    }
+    let header = |it: &Artifact| (it.name.clone(), it.description.clone(), it.metadata.clone());
+    // An artifact in which only the header has changed is replaced.
+    let is_appended = !rest.is_empty() || header(artifact) == header(known);
+    if is_appended {
+        artifact.parts = rest.into();
+    }
+    is_appended
+}
+
+/// Removes `known` from the start of `parts`. Returns `None` if they do not start with it.
+fn remove_start(parts: &mut VecDeque<Part>, known: &Part) -> Option<()> {
+    let Some(mut unmatched) = joinable(known) else {
+        return (parts.pop_front()? == *known).then_some(());
+    };
+    let header = |it: &Part| {
+        (it.as_text().is_some(), it.filename.clone(), it.media_type.clone(), it.metadata.clone())
+    };
+    loop {
+        let mut next = parts.pop_front().filter(|next| header(next) == header(known))?;
+        let content = joinable(&next)?;
+        if let Some(left) = unmatched.strip_prefix(content) {
+            unmatched = left;
+            if unmatched.is_empty() {
+                return Some(());
+            }
+            continue;
+        }
+        content.strip_prefix(unmatched)?;
+        match next.content.as_mut()? {
+            Content::Text(text) => *text = text.get(unmatched.len()..)?.into(),
+            Content::Raw(bytes) => *bytes = bytes.slice(unmatched.len()..),
+            _ => return None,
+        }
+        parts.push_front(next);
+        return Some(());
+    }
 }
 
 fn says_more(theirs: &TaskStatus, ours: Option<&TaskStatus>) -> bool {
     let parts = |status: &TaskStatus| status.message.as_ref().map(|message| message.parts.clone());
     ours.is_none_or(|ours| ours.state != theirs.state || parts(ours) != parts(theirs))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Whether each update appends, and its texts.
+    fn updates(ours: &[&str], theirs: &[&str], chunk_bytes: usize) -> Vec<(bool, Vec<String>)> {
+        let task = |texts: &[&str]| {
+            let parts = texts.iter().map(|text| Part::text(*text)).collect();
+            Task { artifacts: vec![Artifact { parts, ..Default::default() }], ..Default::default() }
+        };
+        let brief = |update| {
+            let Payload::ArtifactUpdate(update) = update else { return None };
+            let parts = update.artifact?.parts;
+            Some((update.append, parts.iter().filter_map(Part::as_text).map(Into::into).collect()))
+        };
+        missing(&task(ours), task(theirs), chunk_bytes).into_iter().filter_map(brief).collect()
+    }
+
+    #[test]
+    fn only_new_text_is_appended_whichever_side_has_joined_its_chunks() {
+        for (ours, theirs) in
+            [(&["ab"][..], &["a", "b", "é"][..]), (&["a", "b"], &["abé"]), (&["ab"], &["a", "bé"])]
+        {
+            assert_eq!(updates(ours, theirs, 100), [(true, vec!["é".to_owned()])]);
+        }
+        assert_eq!(updates(&["ab"], &["a", "b"], 100), []);
+    }
+
+    #[test]
+    fn text_that_has_changed_or_shrunk_is_replaced() {
+        for theirs in ["ac", "a"] {
+            assert_eq!(updates(&["ab"], &[theirs], 100), [(false, vec![theirs.to_owned()])]);
+        }
+    }
+
+    #[test]
+    fn a_long_text_is_cut_between_characters() {
+        let expected = [(false, vec!["a😀".to_owned()]), (true, vec!["😀b".to_owned()])];
+        assert_eq!(updates(&["x"], &["a😀😀b"], 6), expected);
+    }
 }

@@ -113,14 +113,15 @@ async fn a_follower_sees_an_event_only_once_it_is_committed() {
 }
 
 #[tokio::test]
-async fn a_direct_reply_reaches_its_client_and_stores_nothing() {
+async fn a_direct_reply_is_stored_before_its_client_has_it_and_is_no_task() {
     let log = Log::new().await;
     let writer = log.undecided();
     let mut follower = log.followers.follow(writer.id, &scope().caller);
     assert!(allows(&writer, Input::Reply(Box::new("hello".into()))));
-    assert!(follower.next().now_or_never().unwrap().unwrap().ends_turn);
+    assert!(follower.next().now_or_never().is_none());
     log.commit().await;
-    assert_eq!(log.reader.store.head(writer.id).await.unwrap(), None);
+    assert!(follower.next().await.unwrap().ends_turn);
+    assert!(!log.reader.store.head(writer.id).await.unwrap().unwrap().is_task());
 }
 
 #[tokio::test]

@@ -28,7 +28,8 @@ fn runs(server: &Daemon) -> usize {
 
 /// Removes the mark of a repeat, and returns whether it was there.
 fn unmark(metadata: &mut Option<Struct>) -> bool {
-    let is_marked = metadata.as_ref().is_some_and(|it| it.to_json() == json!({"a2ad/repeat": true}));
+    let is_marked =
+        metadata.as_ref().is_some_and(|it| it.to_json() == json!({"a2ad/repeat": true}));
     metadata.take_if(|_| is_marked);
     is_marked
 }
@@ -89,7 +90,7 @@ async fn a_crash_before_the_agent_decides_leaves_a_task_and_does_not_run_it_twic
         let failed =
             eventually("its task", async || client.list(json!({})).await.unwrap().tasks.pop())
                 .await;
-        assert_eq!((failed.state(), history(&failed)), (TaskState::Failed, vec!["hang".into()]));
+        assert_eq!((failed.state(), &*failed.history[0].text()), (TaskState::Failed, "hang"));
         if dedupe == "--dedupe=true" {
             assert_eq!(client.run(message).await.id, failed.id);
         }

@@ -8,7 +8,6 @@ use super::fill::fill;
 use super::list::{self, Filter};
 use super::{CLIENTS, echo, fan_out, get, idle, stored, stream};
 use crate::bench::{Bench, Case};
-use crate::check::Text;
 use crate::options::Scale;
 use crate::programs::{self, Programs};
 use crate::report::Bound;
@@ -54,15 +53,14 @@ pub(super) async fn run(bench: &Bench) -> Result<()> {
         pair(&format!("Echo, 64 clients, {store}"), TIME, cases).await?;
         let cases = both.map(|it| echo::case(it, side, 1));
         pair(&format!("Echo, 1 client, {store}"), MEDIAN, cases).await?;
-        let cases = both.map(|it| stream::case_of(it, side, Text::Digits, scale.long_stream));
+        let cases = both.map(|it| stream::case(it, side, scale.long_stream));
         pair(&format!("One stream, {store}"), TIME, cases).await?;
     }
     pair("Echo over REST", TIME, both.map(|it| echo::http_case(it, Echo::Rest))).await?;
     pair("Echo over JSON-RPC", TIME, both.map(|it| echo::http_case(it, Echo::JsonRpc))).await?;
     pair("GetTask", TIME, both.map(|it| Case::new(sqlite, move || get::measure(it, sqlite))))
         .await?;
-    let cases =
-        both.map(|it| Case::new(sqlite, move || fan_out::measure(it, sqlite, Text::Digits)));
+    let cases = both.map(|it| Case::new(sqlite, move || fan_out::measure(it, sqlite)));
     pair("CPU for 1,000 subscribers", |sample| sample.cpu, cases).await?;
     let cases = both.map(|it| Case::new(sqlite, move || idle::measure(it, sqlite)));
     pair("Memory of an idle subscription", |sample| sample.memory, cases).await?;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use crate::bench::{Bench, Case, ratio};
-use crate::check::{Chunks, Text};
+use crate::check::Chunks;
 use crate::grpc::{Events, Grpc};
 use crate::report::{Bound, Focus, Heading};
 use crate::sample::{Meter, Sample};
@@ -25,20 +25,19 @@ pub(super) async fn run(bench: &Bench) {
          which limits throughput; p50 and p99 are the delay after the first to get that chunk."
     );
     let cases = [Side::SQLITE, Side::Bare, Side::Official, Side::Protocol(Memory)]
-        .map(|side| Case::new(side, move || measure(bench, side, Text::Prose)));
+        .map(|side| Case::new(side, move || measure(bench, side)));
     let [ours, bare, ..] = bench.compare(Heading::new(work, Focus::Cpu, note), cases).await;
     let measured = ratio(ours, bare, |sample| sample.cpu);
     bench.judge(work, "CPU per delivery ÷ bare tonic's", measured, Bound::AtMost(1.2));
 }
 
-pub(super) async fn measure(bench: &Bench, side: Side, text: Text) -> Result<Sample> {
+pub(super) async fn measure(bench: &Bench, side: Side) -> Result<Sample> {
     let server = bench.start(side).await?;
     let clients = Grpc::callers(&server, SUBSCRIBERS).await?;
     let total = LEAD + bench.scale.window.as_millis() as usize / PAUSE_MS;
-    let command = format!("{} {total} {PAUSE_MS}", text.command());
+    let command = format!("prose {total} {PAUSE_MS}");
     let id = Grpc::connect(&server).await?.start(&command).await?;
-    let joined =
-        load::all(clients.into_iter().map(|client| join(client, id.clone(), text))).await?;
+    let joined = load::all(clients.into_iter().map(|client| join(client, id.clone()))).await?;
 
     let meter = Meter::start(server.process)?;
     let followed = joined.into_iter().map(|(events, chunks)| follow(events, chunks, total));
@@ -52,9 +51,9 @@ pub(super) async fn measure(bench: &Bench, side: Side, text: Text) -> Result<Sam
 }
 
 /// Reads up to the same chunk as the others, so that the cost of joining is not measured.
-async fn join(mut client: Grpc, id: String, text: Text) -> Result<(Events, Chunks)> {
+async fn join(mut client: Grpc, id: String) -> Result<(Events, Chunks)> {
     let mut events = client.subscribe(&id).await?;
-    let mut chunks = Chunks::new(text);
+    let mut chunks = Chunks::default();
     while chunks.seen < LEAD {
         chunks.accept(events.message().await?.ok_or("a subscription ended early")?)?;
     }

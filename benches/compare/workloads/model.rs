@@ -6,7 +6,7 @@
 use std::time::{Duration, SystemTime};
 
 use crate::bench::{Bench, Case};
-use crate::check::{Chunks, Text};
+use crate::check::Chunks;
 use crate::grpc::Grpc;
 use crate::report::{Bound, Focus, Heading};
 use crate::sample::{Meter, Sample};
@@ -73,7 +73,7 @@ async fn stream_all(bench: &Bench, server: &Server, turns: usize) -> Result<Samp
 async fn stream(mut client: Grpc, tokens: usize, start: SystemTime) -> Result<Vec<f64>> {
     let (start, gap) = (unix(start), GAP.as_secs_f64());
     let mut events = client.stream(&format!("model {tokens} {start} {gap}")).await?;
-    let (mut chunks, mut delays) = (Chunks::new(Text::Prose), Vec::with_capacity(tokens));
+    let (mut chunks, mut delays) = (Chunks::default(), Vec::with_capacity(tokens));
     if unix(SystemTime::now()) > start {
         return Err("a turn began after its first token was due".into());
     }

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::bench::{Bench, Case, ratio};
-use crate::check::{Chunks, Text};
+use crate::check::Chunks;
 use crate::grpc::Grpc;
 use crate::load::{self, Caller};
 use crate::report::Bound::{AtLeast, AtMost};
@@ -17,15 +17,14 @@ pub(super) const NOTE: &str =
 
 struct Stream {
     client: Grpc,
-    text: Text,
     chunks: usize,
 }
 
 impl Caller for Stream {
     async fn call(&mut self) -> Result<()> {
-        let command = format!("{} {}", self.text.command(), self.chunks);
+        let command = format!("prose {}", self.chunks);
         let mut events = self.client.stream(&command).await?;
-        let mut chunks = Chunks::new(self.text);
+        let mut chunks = Chunks::default();
         while let Some(event) = events.message().await? {
             chunks.accept(event)?;
         }
@@ -38,13 +37,9 @@ impl Caller for Stream {
 }
 
 pub(super) fn case(bench: &Bench, side: Side, chunks: usize) -> Case<'_> {
-    case_of(bench, side, Text::Prose, chunks)
-}
-
-pub(super) fn case_of(bench: &Bench, side: Side, text: Text, chunks: usize) -> Case<'_> {
     let measure = move || async move {
         let server = bench.start(side).await?;
-        let caller = Stream { client: Grpc::connect(&server).await?, text, chunks };
+        let caller = Stream { client: Grpc::connect(&server).await?, chunks };
         load::measure(&server, vec![caller], bench.scale.window).await
     };
     Case::new(side, measure).with(format!("{} chunks", count(chunks)))
