@@ -30,6 +30,8 @@ pub(crate) enum Kind {
     PushNotSupported,
     UnsupportedOperation,
     ContentTypeNotSupported,
+    InvalidAgentResponse,
+    NoExtendedCard,
     ExtensionRequired,
     VersionNotSupported,
     InvalidArgument,
@@ -48,6 +50,8 @@ pub(crate) enum Kind {
     /// Stored data cannot be read, and trying again will not help.
     Damaged,
     Internal,
+    /// An agent's own error, with a JSON-RPC code that A2A does not define.
+    Custom(i32),
 }
 
 /// The server decodes only what it has itself encoded and stored.
@@ -78,6 +82,8 @@ impl Kind {
             Self::UnsupportedOperation      => (Some("UNSUPPORTED_OPERATION"),              Precondition,   400, Some(-32004)),
             Self::ContentTypeNotSupported   => (Some("CONTENT_TYPE_NOT_SUPPORTED"),         Invalid,        400, Some(-32005)),
             Self::BodyTypeNotSupported      => (Some("CONTENT_TYPE_NOT_SUPPORTED"),         Invalid,        415, Some(-32005)),
+            Self::InvalidAgentResponse      => (Some("INVALID_AGENT_RESPONSE"),             Code::Internal, 500, Some(-32006)),
+            Self::NoExtendedCard            => (Some("EXTENDED_AGENT_CARD_NOT_CONFIGURED"), Precondition,   400, Some(-32007)),
             Self::ExtensionRequired         => (Some("EXTENSION_SUPPORT_REQUIRED"),         Precondition,   400, Some(-32008)),
             Self::VersionNotSupported       => (Some("VERSION_NOT_SUPPORTED"),              Precondition,   400, Some(-32009)),
             Self::InvalidArgument           => (None, Invalid,                 400, Some(-32602)),
@@ -93,8 +99,31 @@ impl Kind {
             Self::Unavailable               => (None, Code::Unavailable,       503, None),
             Self::Damaged                   => (None, Code::DataLoss,          500, Some(-32603)),
             Self::Internal                  => (None, Code::Internal,          500, Some(-32603)),
+            Self::Custom(code)              => (None, Code::Internal,          500, Some(code)),
         };
         Mapping { reason, grpc, http, json_rpc }
+    }
+
+    /// The kind of error that an agent means by a JSON-RPC code.
+    pub(crate) fn of_json_rpc(code: i32) -> Self {
+        let defined = [
+            Self::TaskNotFound,
+            Self::TaskNotCancelable,
+            Self::PushNotSupported,
+            Self::UnsupportedOperation,
+            Self::ContentTypeNotSupported,
+            Self::InvalidAgentResponse,
+            Self::NoExtendedCard,
+            Self::ExtensionRequired,
+            Self::VersionNotSupported,
+            Self::InvalidArgument,
+            Self::MalformedJson,
+            Self::MalformedEnvelope,
+            Self::NoSuchMethod,
+            Self::Internal,
+        ];
+        let found = defined.into_iter().find(|kind| kind.mapping().json_rpc == Some(code));
+        found.unwrap_or(Self::Custom(code))
     }
 
     pub(crate) fn because(self, message: impl Into<String>) -> Error {

@@ -250,6 +250,9 @@ impl AgentRunner {
             };
         let seq = if answered { head.at.seq } else { known.after };
         follower.seek(seq, head.at.seq);
+        if delivery == Delivery::Blocking {
+            self.reader.check_not_refused(&head, known.after).await?;
+        }
         let waiting = self.writer.active(head.id).map(WaitingClient);
         Ok(Some(Started { task: head.id, seq, follower: (!answered).then_some(follower), waiting }))
     }

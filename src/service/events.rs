@@ -58,6 +58,9 @@ pub(super) async fn next_of_turn(reader: &LogReader, follower: &mut Follower) ->
         Some(event) => event,
         None => reader.health.unless_down(follower.next()).await??,
     };
+    if let Some(refusal) = &event.refusal {
+        return Err(refusal.to_error());
+    }
     match &event.declined {
         Some(reason) => Err(Kind::Unavailable.because(reason)),
         None => Ok(event),

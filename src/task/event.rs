@@ -1,7 +1,7 @@
 //! The entries of a task's log. Their protobuf encoding is the stored format.
 
 use super::raw::{RawArtifactUpdate, RawStatusUpdate};
-use crate::error::Result;
+use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{Encoded, Message, Part, TaskArtifactUpdateEvent, TaskState, Update};
 
@@ -20,7 +20,7 @@ pub(crate) struct Event {
     /// The agent was unavailable for this reason, and the sender should try again.
     #[prost(string, optional, tag = "4")]
     pub(crate) declined: Option<String>,
-    /// The update only closes an artifact, and has no parts.
+    /// The update has no parts. If it appends, it only closes its artifact, and otherwise it removes it.
     #[prost(bool, tag = "5")]
     pub(crate) only_closes: bool,
     /// Text, or more of a named file, that the update appends becomes one with the part before it.
@@ -32,6 +32,35 @@ pub(crate) struct Event {
     /// Why this status fails the task, for operators alone.
     #[prost(string, tag = "8")]
     pub(crate) cause: String,
+    /// The error that the sender of the turn's message gets in place of this event.
+    #[prost(message, optional, boxed, tag = "12")]
+    pub(crate) refusal: Option<Box<Refusal>>,
+}
+
+/// An error of the protocol with which an agent has answered a message.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Refusal {
+    /// The error's number in JSON-RPC.
+    #[prost(int32, tag = "1")]
+    pub(crate) code: i32,
+    #[prost(string, tag = "2")]
+    pub(crate) text: String,
+    /// How many events the task had before the message.
+    #[prost(int64, tag = "3")]
+    pub(crate) after: i64,
+}
+
+impl Refusal {
+    /// gRPC clients refuse an error of more than a few KiB, and its text may take four times its size.
+    const ERROR_BYTES: usize = 1500;
+
+    pub(crate) fn to_error(&self) -> Error {
+        let text = match self.text.char_indices().find(|(at, _)| *at >= Self::ERROR_BYTES) {
+            Some((end, _)) => format!("{}…", &self.text[..end]),
+            None => self.text.clone(),
+        };
+        Kind::of_json_rpc(self.code).because(text)
+    }
 }
 
 impl Event {
@@ -45,7 +74,7 @@ impl Event {
     }
 
     /// What subscribers are sent. The protocol wants a part in every chunk, so one that only
-    /// closes its artifact gets its empty text back.
+    /// closes or removes its artifact gets an empty text.
     pub(crate) fn into_update(self) -> Result<Update> {
         if self.only_closes
             && let Some(Payload::ArtifactUpdate(mut update)) = self.update.payload()?
@@ -64,7 +93,8 @@ impl Event {
     /// About how much memory it takes.
     pub(crate) fn size(&self) -> usize {
         let answer = self.answer.as_ref().map_or(0, |it| 4 * prost::Message::encoded_len(it));
-        size_of::<Self>() + self.update.len() + answer + self.cause.len()
+        let refusal = self.refusal.as_ref().map_or(0, |it| it.text.len());
+        size_of::<Self>() + self.update.len() + answer + self.cause.len() + refusal
     }
 
     /// Whether this is the last event that its task will ever have.

@@ -172,6 +172,10 @@ impl ArtifactIndex {
             return Ok(());
         };
         let parts = std::mem::take(&mut artifact.parts);
+        if parts.is_empty() && !append {
+            self.remove(places, &artifact.id);
+            return Ok(());
+        }
         let known = places.get(&artifact.id).copied();
         let place = known.unwrap_or_else(|| {
             places.insert(artifact.id.clone(), self.entries.len());
@@ -192,6 +196,14 @@ impl ArtifactIndex {
             entry.content.add(RawPart::decode(&*part)?, joins)?;
         }
         Ok(())
+    }
+
+    fn remove(&mut self, places: &mut HashMap<String, usize>, id: &str) {
+        let Some(place) = places.remove(id) else { return };
+        self.entries.remove(place);
+        for (place, later) in self.entries.iter().enumerate().skip(place) {
+            places.insert(later.header.id.clone(), place);
+        }
     }
 }
 

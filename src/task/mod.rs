@@ -22,7 +22,7 @@ pub use wait::{Wait, WokenBy};
 
 #[cfg(feature = "upstream")]
 pub(crate) use event::drop_closing_part;
-pub(crate) use event::{Event, Run};
+pub(crate) use event::{Event, Refusal, Run};
 pub(crate) use index::{ArtifactEntry, ArtifactIndex, Content, StatusIndex};
 pub(crate) use inline::{ESCAPED, InlineLimit};
 pub(crate) use packed::{ARTIFACT_OVERHEAD, Artifacts, PackedTask, Rope, TaskFold, View};

@@ -90,6 +90,10 @@ impl TaskFold {
         };
         let (parts, known) = (std::mem::take(&mut artifact.parts), self.places.get(&artifact.id));
         let place = known.copied().unwrap_or(self.artifacts.len());
+        if parts.is_empty() && !append {
+            self.remove_artifact(&artifact.id);
+            return Ok(());
+        }
         match self.artifacts.get_mut(place) {
             Some(known) if append => merge(&mut known.header.metadata, artifact.metadata),
             Some(known) => (known.header, known.parts) = (artifact, Parts::default()),
@@ -140,6 +144,14 @@ impl TaskFold {
     fn add_artifact(&mut self, header: RawArtifact, parts: Parts, first_seq: i64) {
         self.places.insert(header.id.clone(), self.artifacts.len());
         self.artifacts.push(PackedArtifact { header, parts, first_seq });
+    }
+
+    fn remove_artifact(&mut self, id: &str) {
+        let Some(place) = self.places.remove(id) else { return };
+        self.artifacts.remove(place);
+        for (place, later) in self.artifacts.iter().enumerate().skip(place) {
+            self.places.insert(later.header.id.clone(), place);
+        }
     }
 
     /// The reservation is changed to what the task holds, with room to print its largest piece.

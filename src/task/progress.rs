@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use prost::Message as _;
 
 use super::event::drop_closing_part;
-use super::{Event, check};
+use super::{Event, Refusal, check};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{
@@ -25,10 +25,14 @@ pub(crate) enum Change {
     Reply(Box<Message>),
     /// The agent is unavailable for the first message, and no task ever exists.
     Decline(String),
+    /// The agent answers the first message with an error, and no task ever exists.
+    Refuse(Box<Refusal>),
     /// The client's next message moves an interrupted task to this state.
     Answer(Box<Message>, TaskState),
     Status(Status),
     Artifact(Box<TaskArtifactUpdateEvent>),
+    /// The artifact with this id is removed. A2A has no event for that, so subscribers see it emptied.
+    RemoveArtifact(String),
 }
 
 #[derive(Default)]
@@ -40,6 +44,8 @@ pub(crate) struct Status {
     pub(crate) keeps_running: bool,
     /// The agent was unavailable for this reason, so the task goes back to waiting.
     pub(crate) declined: Option<Box<str>>,
+    /// The agent has answered the turn's message with this error.
+    pub(crate) refusal: Option<Box<Refusal>>,
 }
 
 impl Change {
@@ -59,7 +65,12 @@ impl Change {
                 check::artifact(artifact).map_err(|error| error.within("artifact"))?;
                 check::metadata(&update.metadata).map(|()| update.encoded_len())
             }
-            Self::Create(..) | Self::Reply(_) | Self::Decline(_) | Self::Answer(..) => Ok(0),
+            Self::Create(..)
+            | Self::Reply(_)
+            | Self::Decline(_)
+            | Self::Refuse(_)
+            | Self::Answer(..)
+            | Self::RemoveArtifact(_) => Ok(0),
         }
     }
 }
@@ -149,7 +160,7 @@ impl Progress {
         let (mut at, mut new_artifact) = (self.at, None);
         match &mut change {
             Change::Create(..) => (at.state, at.stamp) = (TaskState::Submitted, stamp),
-            Change::Reply(_) | Change::Decline(_) => at.stamp = stamp,
+            Change::Reply(_) | Change::Decline(_) | Change::Refuse(_) => at.stamp = stamp,
             Change::Answer(_, state) | Change::Status(Status { state, .. }) => {
                 (at.state, at.stamp) = (*state, stamp);
             }
@@ -157,6 +168,9 @@ impl Progress {
                 let id = update.artifact.as_ref().map(|artifact| &artifact.artifact_id);
                 new_artifact = id.filter(|id| !self.artifact_ids.contains(*id)).cloned();
                 update.append &= new_artifact.is_none();
+            }
+            Change::RemoveArtifact(id) => {
+                self.artifact_ids.remove(id);
             }
         }
         let mut event = self.event(change, stamp);
@@ -178,10 +192,12 @@ impl Progress {
         let state = self.at.state;
         let open = state != TaskState::Unspecified && !state.is_terminal();
         let allowed = match change {
-            Change::Create(..) | Change::Reply(_) | Change::Decline(_) => self.at.seq == 0,
+            Change::Create(..) | Change::Reply(_) | Change::Decline(_) | Change::Refuse(_) => {
+                self.at.seq == 0
+            }
             Change::Answer(..) => state.is_interrupted(),
             Change::Status(status) => open && status.state != TaskState::Unspecified,
-            Change::Artifact(_) => open,
+            Change::Artifact(_) | Change::RemoveArtifact(_) => open,
         };
         let refusal = || format!("that cannot happen to a task in {}", state.as_str_name());
         if allowed { Ok(()) } else { Err(Kind::UnsupportedOperation.because(refusal())) }
@@ -205,6 +221,17 @@ impl Progress {
             }
             Change::Decline(reason) => {
                 Event { ends_turn: true, declined: Some(reason), ..Event::default() }
+            }
+            Change::Refuse(refusal) => {
+                Event { ends_turn: true, refusal: Some(refusal), ..Event::default() }
+            }
+            Change::RemoveArtifact(artifact_id) => {
+                let update = TaskArtifactUpdateEvent {
+                    artifact: Some(Artifact { artifact_id, ..Artifact::default() }),
+                    last_chunk: true,
+                    ..Default::default()
+                };
+                Event { only_closes: true, ..Event::for_artifact(&update) }
             }
             Change::Answer(message, state) => Event {
                 answer: Some(Box::new(self.addressed(*message))),
@@ -230,6 +257,7 @@ impl Progress {
         Event {
             ends_turn,
             declined: new.declined.map(Into::into),
+            refusal: new.refusal,
             ..Event::showing(Payload::StatusUpdate(TaskStatusUpdateEvent {
                 status: Some(status(new.state, message, stamp)),
                 metadata: new.metadata,

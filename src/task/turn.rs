@@ -9,7 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Change, Position, Status, TurnRequest, Wait};
+use super::{Change, Position, Refusal, Status, TurnRequest, Wait};
 use crate::proto::{Message, TaskState};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,6 +49,8 @@ pub(crate) enum Input {
     Park(Arc<TurnRequest>, Wait),
     /// The agent cannot take the message now. `answers` is the state that the message answered.
     Unavailable { reason: String, answers: TaskState },
+    /// The agent answers with an error. If there is a task, it goes to the state `then`.
+    Refuse { refusal: Box<Refusal>, then: TaskState },
     /// The agent has lost its work, and gives the attempt up.
     CutShort { reason: String, max_attempts: u32 },
     /// No worker has confirmed the attempt, so it is given back unused.
@@ -204,6 +206,13 @@ impl TurnState {
                 }))
             }
             (Running { .. }, Input::Unavailable { reason, .. }) => fail(StopReason::Failed, reason),
+            (Undecided { .. }, Input::Refuse { refusal, .. }) => {
+                self.output(Change::Refuse(refusal))
+            }
+            (Running { .. }, Input::Refuse { refusal, then }) => {
+                let status = Status::new(then, Some(refusal.text.as_str().into()));
+                self.output(Change::Status(Status { refusal: Some(refusal), ..status }))
+            }
             (Running { attempt }, Input::CutShort { max_attempts, .. })
                 if *attempt < max_attempts =>
             {
@@ -252,7 +261,7 @@ impl TurnState {
         let state = match &change {
             Change::Status(status) if status.state.is_terminal() => Self::Done,
             Change::Status(status) if status.ends_turn() => Self::AwaitingClient,
-            Change::Reply(_) | Change::Decline(_) => Self::Done,
+            Change::Reply(_) | Change::Decline(_) | Change::Refuse(_) => Self::Done,
             _ => return (self.clone(), vec![Effect::Append(change)]),
         };
         let log = match &change {

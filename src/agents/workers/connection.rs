@@ -51,6 +51,7 @@ pub(super) struct Worker {
     /// It has kept a turn waiting for a pong, and has not been heard from since.
     pub(super) is_slow: AtomicBool,
     pub(super) omits_past: bool,
+    pub(super) starts_afresh: bool,
     last_ping: AtomicU64,
     last_pong: watch::Sender<u64>,
     lost: CancellationToken,
@@ -78,6 +79,7 @@ pub(super) fn open(
         last_heard: watch::Sender::new(Instant::now()),
         is_slow: AtomicBool::new(false),
         omits_past: hello.omit_past,
+        starts_afresh: hello.start_afresh,
         last_ping: AtomicU64::new(0),
         last_pong: watch::Sender::new(0),
         lost: CancellationToken::new(),

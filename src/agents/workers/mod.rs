@@ -5,6 +5,7 @@ mod connection;
 mod local_service;
 mod pool;
 mod query;
+mod rerun;
 mod supervisor;
 mod turn;
 

@@ -11,12 +11,12 @@ use tokio::time::timeout;
 
 use super::connection::Worker;
 use super::pool::{Assignment, Pool};
-use super::{children, query};
+use super::{children, query, rerun};
 use crate::agents::forwarder::{Command, EventForwarder, check_event, check_weight};
 use crate::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::stream_response::Payload;
 use crate::proto::worker::report::Action;
-use crate::proto::worker::{self, FromServer, Report, Stop};
+use crate::proto::worker::{self, FromServer, Refusal, Report, Stop};
 use crate::task::{Shape, Weight};
 use crate::{AgentResult, BoxError, Incoming, StopReason, Stopped, Turn, WokenBy};
 
@@ -34,6 +34,12 @@ pub(super) async fn run(pool: &Pool, turn: Turn) -> AgentResult {
     };
     let memory = (!memory.is_empty()).then(|| Json::Object(memory).to_string());
     let task = match turn.task() {
+        Some(_) if assignment.worker.starts_afresh && turn.wakes() == 0 => {
+            if turn.attempt() > 1 {
+                Box::pin(rerun::undo_earlier_attempts(&turn)).await?;
+            }
+            Box::pin(turn.task_before_message(!assignment.worker.omits_past)).await?
+        }
         Some(_) if !assignment.worker.omits_past => Box::pin(turn.task_with_past()).await?,
         brief => brief.cloned(),
     };
@@ -99,7 +105,8 @@ struct CheckedReport {
     checkpoint: Option<Json>,
     event: Option<Payload>,
     command: Option<Command>,
-    /// The report's action, unless that is its event or its command.
+    refusal: Option<Refusal>,
+    /// The report's action, unless that is its event, its command or the cause of its refusal.
     action: Option<Action>,
 }
 
@@ -112,7 +119,7 @@ impl CheckedReport {
 
     fn check(report: Option<Report>, turn: &Incoming) -> Result<Self, BoxError> {
         let lost = || Report { action: Some(Action::CutShort(LOST.into())), ..Report::default() };
-        let Report { checkpoint, memory, action, .. } = report.unwrap_or_else(lost);
+        let Report { checkpoint, memory, refusal, action, .. } = report.unwrap_or_else(lost);
         let invalid = |part: &str, cause: &dyn std::fmt::Display| {
             format!("the worker sent a bad {part}: {cause}")
         };
@@ -121,7 +128,8 @@ impl CheckedReport {
         }
         let checkpoint = (!checkpoint.is_empty()).then(|| serde_json::from_str(&checkpoint));
         let checkpoint = checkpoint.transpose().map_err(|it| invalid("checkpoint", &it))?;
-        let mut checked = Self { checkpoint, event: None, command: None, action: None };
+        let mut checked =
+            Self { checkpoint, event: None, command: None, refusal: None, action: None };
         match action {
             Some(Action::Event(event)) => {
                 let weigh = || Weight::of_protobuf(Shape::StreamResponse, &event.encode_to_vec());
@@ -141,6 +149,11 @@ impl CheckedReport {
             Some(Action::Wait(wait)) => {
                 checked.command = Some(children::wait(wait).map_err(|it| invalid("wait", &it))?);
             }
+            Some(Action::Error(cause)) if refusal.is_some() => {
+                turn.diagnostics()(cause.as_bytes());
+                checked.refusal = refusal
+                    .map(|Refusal { code, text }| Refusal { code, text: format!("{text:.16000}") });
+            }
             action => checked.action = action,
         }
         Ok(checked)
@@ -159,16 +172,24 @@ async fn apply_reports(assignment: &mut Assignment<'_>, turn: Turn) -> AgentResu
             CheckedReport { action: Some(Action::Unavailable(reason)), .. } => {
                 return Ok(turn.unavailable(reason));
             }
+            CheckedReport { refusal: Some(Refusal { code, text }), .. } => {
+                return Ok(turn.refuse(code, text));
+            }
             CheckedReport { action: Some(Action::Query(query)), checkpoint: None, .. } => {
                 turn.unless_stopped(query::answer(assignment, &turn, query)).await?;
             }
-            CheckedReport { action: None, event: None, command: None, checkpoint: None } => {}
+            CheckedReport {
+                action: None, event: None, command: None, checkpoint: None, ..
+            } => {}
             checked => break checked,
         }
     };
     let (mut forwarder, mut awaits) = (EventForwarder::new(turn.accept()), JoinSet::new());
     loop {
-        let CheckedReport { mut checkpoint, event, command, action } = checked;
+        let CheckedReport { mut checkpoint, event, command, refusal, action } = checked;
+        if let Some(Refusal { code, text }) = refusal {
+            return Ok(forwarder.task.refuse(code, text));
+        }
         if let Some(command) = command
             && let Some(wait) = Box::pin(forwarder.command(command, checkpoint.take())).await?
         {

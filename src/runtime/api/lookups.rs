@@ -41,6 +41,44 @@ impl Incoming {
         Ok(self.tasks(&Vec::from_iter(self.task().map(|it| &*it.id)), &view).await?.pop())
     }
 
+    /// The task as it was just before the turn's message, with as much of its past as agents are
+    /// given, or with none.
+    pub(crate) async fn task_before_message(&self, with_past: bool) -> Result<Option<Task>> {
+        let view = if with_past { self.attempt.turn.runner.rules.input() } else { View::BRIEF };
+        self.view_before_message(&view).await
+    }
+
+    /// The ids of the artifacts that have changed since the turn's message, and the task before that.
+    pub(crate) async fn artifacts_changed_since_message(&self) -> Result<(Vec<String>, Task)> {
+        let index = self.retry(|| async {
+            let Some(head) = self.head(self.task_id()).await? else { return Ok(Vec::new()) };
+            Ok(self.reader().artifact_index(&head).await?.entries)
+        });
+        let after = self.attempt.request.after;
+        let changed = index.await?.into_iter().filter(|entry| entry.last_seq > after);
+        let ids = Vec::from_iter(changed.map(|entry| entry.header.id));
+        let view = View { history: Some(0), ..View::default() };
+        let before = if ids.is_empty() { None } else { self.view_before_message(&view).await? };
+        Ok((ids, before.unwrap_or_default()))
+    }
+
+    async fn view_before_message(&self, view: &View) -> Result<Option<Task>> {
+        let seq = self.attempt.request.after;
+        if seq == 0 {
+            return Ok(None);
+        }
+        let read = || async {
+            let mut reserved = self.attempt.reserve();
+            let Some(head) = self.head(self.task_id()).await? else {
+                return Ok((Vec::new(), reserved));
+            };
+            let read = Read { seq, ..Read::of(&head, view) };
+            let task = self.reader().decoded(read, &mut reserved).await?;
+            Ok((vec![task], reserved))
+        };
+        Ok(self.within_budget(read).await?.pop())
+    }
+
     /// The last checkpoint of one of the caller's tasks.
     pub async fn checkpoint_of(&self, task_id: &str) -> Result<Option<Json>, BoxError> {
         let read = || async {

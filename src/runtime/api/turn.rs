@@ -2,9 +2,9 @@
 
 use std::ops::Deref;
 
-use super::{Ending, Incoming, Outcome, TaskHandle};
-use crate::proto::Message;
-use crate::task::Input;
+use super::{Ending, Incoming, Outcome, Stopped, TaskHandle};
+use crate::proto::{Message, TaskState};
+use crate::task::{Change, Input, Refusal};
 
 /// One run of the agent for one message. The agent [replies](Self::reply) or
 /// [accepts](Self::accept); until then the client waits.
@@ -31,6 +31,13 @@ impl Turn {
         self.0.attempt.turn.writer.read(|task| task.progress.has_task())
     }
 
+    /// Changes the artifacts of a task that exists, without deciding on the turn's message.
+    pub(crate) async fn change_artifacts(&self, change: Change) -> Result<(), Stopped> {
+        self.0.write(Input::Output(change))?;
+        self.0.attempt.turn.writer.wait_for_room().await;
+        Ok(())
+    }
+
     /// Gives the turn back without using up its attempt, since nothing has begun to run it.
     pub(crate) fn requeue(self) -> Outcome {
         let _ = self.0.write(Input::Requeue);
@@ -42,6 +49,31 @@ impl Turn {
     /// that already exists fails.
     pub fn unavailable(self, reason: impl Into<String>) -> Outcome {
         Outcome(Ending::Unavailable(reason.into()))
+    }
+
+    /// Answers with the error that has this JSON-RPC code. No task is made, and a task that was
+    /// waiting for an answer goes back to waiting. Any other task that already exists fails.
+    pub(crate) fn refuse(self, code: i32, text: String) -> Outcome {
+        let answered = self.0.attempt.request.answers();
+        let then = if answered.is_interrupted() { answered } else { TaskState::Failed };
+        self.0.end_with_error(code, text, then)
+    }
+}
+
+impl TaskHandle {
+    /// Fails the task, and gives its message's sender the error that has this JSON-RPC code.
+    pub(crate) fn refuse(self, code: i32, text: String) -> Outcome {
+        self.0.end_with_error(code, text, TaskState::Failed)
+    }
+}
+
+impl Incoming {
+    fn end_with_error(self, code: i32, text: String, then: TaskState) -> Outcome {
+        tracing::info!(code, "the agent answered with an error");
+        let refusal = Box::new(Refusal { code, text, after: self.attempt.request.after });
+        // As with any error, the staged memory is not saved. A stopped turn already has its ending.
+        let _ = self.write(Input::Refuse { refusal, then });
+        Outcome(Ending::Written)
     }
 }
 

@@ -12,7 +12,7 @@ use super::{COPIES_IN_A_TURN, DAMAGED, LogReader};
 use crate::budget::{MemoryWait, Reservation};
 use crate::error::{Kind, Result};
 use crate::offload::offload_if;
-use crate::proto::{self, Role, Task};
+use crate::proto::{self, Role, Task, TaskState};
 use crate::store::{Head, Note, READ_BYTES, Rows, Subject};
 use crate::task::*;
 
@@ -119,6 +119,20 @@ impl LogReader {
             }
             read => read,
         }
+    }
+
+    /// Returns the agent's error, if the task's last event refused the message that followed event `after`.
+    pub(crate) async fn check_not_refused(&self, head: &Head, after: i64) -> Result<()> {
+        if head.at.state != TaskState::Failed && !head.at.state.is_interrupted() {
+            return Ok(());
+        }
+        let mut refusal = None;
+        let keep = |_, event: Event| {
+            refusal = event.refusal;
+            Ok(())
+        };
+        self.scan(Scan::new(head, head.at.seq - 1, head.at.seq, false), keep).await?;
+        refusal.filter(|it| it.after == after).map_or(Ok(()), |it| Err(it.to_error()))
     }
 
     /// A task with only what its head holds, and this status message.

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::support::worker::protocol::query::Subject;
-use crate::support::worker::protocol::{Call, ChildAnswer, StopReason, Wait};
+use crate::support::worker::protocol::{Call, ChildAnswer, Refusal, StopReason, Wait};
 
 #[tokio::test]
 async fn appended_text_streams_in_chunks_and_reads_back_joined_unless_that_is_turned_off() {
@@ -153,4 +153,138 @@ async fn nonsense_or_an_error_fails_its_own_turn_with_a_plain_message() {
     server.logged("Traceback: s3cret").await;
     worker.report(&bystanders_turn, [finished()]);
     assert_eq!(bystander.await.unwrap().state(), TaskState::Completed);
+}
+
+fn refusal(code: i32, text: &str) -> Report {
+    let refusal = Some(Refusal { code, text: text.into() });
+    Report { refusal, ..action(Action::Error("the traceback".into())) }
+}
+
+fn question(text: &str) -> Report {
+    let status = TaskStatus {
+        state: TaskState::InputRequired.into(),
+        message: Some(text.into()),
+        timestamp: None,
+    };
+    event(Payload::StatusUpdate(TaskStatusUpdateEvent {
+        status: Some(status),
+        ..Default::default()
+    }))
+}
+
+/// Runs the worker's next turn with these reports.
+async fn play(worker: &mut Worker, reports: Vec<Report>) -> protocol::Turn {
+    let turn = worker.turn().await;
+    worker.report(&turn, reports);
+    turn
+}
+
+#[tokio::test]
+async fn a_refusal_reaches_the_sender_and_its_repeats_on_every_binding() {
+    let server = setup(&[]).start().await;
+    let mut worker = connect(&server, 1).await;
+    for binding in BINDINGS {
+        let alice = server.over(binding).header("x-api-key", "alice-key");
+        for (has_task, number, code, reason) in [
+            (false, -32602, Code::InvalidArgument, ""),
+            (true, -32602, Code::InvalidArgument, ""),
+            (false, -32004, Code::FailedPrecondition, "UNSUPPORTED_OPERATION"),
+        ] {
+            let message = Message::user("hi");
+            let mut reports = Vec::from_iter(has_task.then(|| chunk("a", false)));
+            reports.push(refusal(number, "city is required"));
+            let (first, turn) =
+                tokio::join!(alice.try_run(message.clone()), play(&mut worker, reports));
+            let error = first.unwrap_err();
+            assert_eq!((error.code, &*error.reason), (code, reason));
+            assert_eq!(error.message, "city is required");
+
+            assert_eq!(alice.try_run(message.clone()).await.unwrap_err(), error);
+            // This client takes only UNAVAILABLE in the middle of a REST stream.
+            if !(has_task && binding == Binding::Rest) {
+                let streamed = async { alice.stream(message).await?.try_rest().await };
+                assert_eq!(streamed.await.unwrap_err(), error);
+            }
+            let stored = alice.get(&turn.task_id).await.ok().map(|it| (it.state(), said(&it)));
+            assert_eq!(stored, has_task.then(|| (TaskState::Failed, "city is required".into())));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_too_long_for_grpc_is_shortened() {
+    let server = setup(&[]).start().await;
+    let mut worker = connect(&server, 1).await;
+    let alice = server.over(Binding::Grpc).header("x-api-key", "alice-key");
+    let reports = vec![refusal(-32602, &"城".repeat(100_000))];
+    let (sent, _) = tokio::join!(alice.try_run("hi"), play(&mut worker, reports));
+    assert_eq!(sent.unwrap_err().message, "城".repeat(500) + "…");
+}
+
+#[tokio::test]
+async fn a_refused_answer_leaves_its_task_waiting_for_a_better_one() {
+    let server = setup(&[]).start().await;
+    let mut worker = connect(&server, 1).await;
+    let alice = caller(&server, "alice");
+    let first = Message::user("book");
+    let (asked, _) =
+        tokio::join!(alice.run(first.clone()), play(&mut worker, vec![question("Where?")]));
+    let answer = answer_to(&asked, "nowhere");
+    let reports = vec![refusal(-32602, "no such city")];
+    let (sent, _) = tokio::join!(alice.try_run(answer.clone()), play(&mut worker, reports));
+    assert_eq!(sent.unwrap_err().message, "no such city");
+    assert_eq!(alice.try_run(answer).await.unwrap_err().message, "no such city");
+
+    // The first message was not refused, so its repeat gets the task.
+    let waiting = alice.run(first).await;
+    assert_eq!((waiting.state(), &*said(&waiting)), (TaskState::InputRequired, "no such city"));
+    let (task, _) =
+        tokio::join!(alice.run(answer_to(&asked, "Oslo")), play(&mut worker, vec![finished()]));
+    assert_eq!(task.state(), TaskState::Completed);
+}
+
+#[tokio::test]
+async fn a_worker_that_starts_afresh_reruns_from_the_task_as_it_was_before_the_message() {
+    let write = |id: &str, text: &str, append| {
+        let artifact = Some(Artifact { artifact_id: id.into(), ..Artifact::new(id, text) });
+        let update = TaskArtifactUpdateEvent { artifact, append, ..Default::default() };
+        event(Payload::ArtifactUpdate(update))
+    };
+    let contents = |task: &Task| {
+        Vec::from_iter(task.artifacts.iter().map(|it| (it.name.clone(), it.parts.clone())))
+    };
+    let named = |name: &str, text: &str| (name.to_owned(), vec![Part::text(text)]);
+    let server = setup(&["--max-attempts", "2", "--max-request-size", "1MiB"]).start().await;
+    let alice = caller(&server, "alice");
+    let hello = Hello { slots: 1, start_afresh: true, ..Default::default() };
+    let mut worker = Worker::connect(server.client().channel(), "fleet-key", hello).await.unwrap();
+    // The long draft is read through the indexes, and is more than one event can hold.
+    for piece in ["é".to_owned(), "é".repeat(200_000)] {
+        let mut reports = vec![write("draft", &piece, true); 3];
+        reports.extend([write("notes", "kept", false), question("Good?")]);
+        let (asked, _) = tokio::join!(alice.run("write"), play(&mut worker, reports));
+
+        let mut events = alice.stream(answer_to(&asked, "yes")).await.unwrap();
+        events.task().await;
+        let lost = vec![
+            write("one", "lost", false),
+            write("draft", "lost", true),
+            write("two", "lost", false),
+            action(Action::CutShort("lost".into())),
+        ];
+        let first = play(&mut worker, lost).await;
+        let reports = vec![write("three", "new", false), write("one", "again", true), finished()];
+        let second = play(&mut worker, reports).await;
+        assert!(first.task.as_ref() == Some(&asked) && second.task.as_ref() == Some(&asked));
+
+        let seen = events.rest().await;
+        assert_eq!(seen.iter().filter(|it| *it == "artifact ").count(), 2);
+        let expected = [
+            named("draft", &piece.repeat(3)),
+            named("notes", "kept"),
+            named("three", "new"),
+            named("one", "again"),
+        ];
+        assert!(contents(&alice.get(&asked.id).await.unwrap()) == expected);
+    }
 }
