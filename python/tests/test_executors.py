@@ -2,17 +2,116 @@
 
 import json
 import os
+import subprocess
 import sys
+import uuid
 
 import pytest
 
-from support import command, output, said, state, text, wait_for
+from support import AGENTS, command, output, said, state, text, wait_for
 
 
 @pytest.fixture(params=["1.x", "0.3"])
-def server(request, serve):
-    python = sys.executable if request.param == "1.x" else os.environ["A2AD_TEST_PYTHON_SDK_0_3"]
+def line(request):
+    return request.param
+
+
+@pytest.fixture
+def python(line):
+    return sys.executable if line == "1.x" else os.environ["A2AD_TEST_PYTHON_SDK_0_3"]
+
+
+@pytest.fixture
+def server(python, serve):
     return serve("--worker", command("executor.py", python))
+
+
+def converse(server, texts):
+    """Sends the texts to one task over JSON-RPC, and reports as agents/sdk_server.py does."""
+    ids = {}
+    error = None
+    for words in texts:
+        message = {"messageId": str(uuid.uuid4()), "role": "ROLE_USER", "parts": [{"text": words}], **ids}
+        answer = server.call("/", {"jsonrpc": "2.0", "id": 1, "method": "SendMessage", "params": {"message": message}})
+        if "error" in answer:
+            error = [answer["error"]["code"], answer["error"]["message"]]
+        else:
+            ids = {"taskId": answer["result"]["task"]["id"]}
+    if not ids:
+        return {"error": error}
+    task = server.task(ids["taskId"])
+    artifacts = [[artifact.get("name", ""), text(artifact)] for artifact in task.get("artifacts", [])]
+    return {"error": error, "state": state(task), "artifacts": artifacts}
+
+
+def ended(state, *texts, error=None):
+    return {"error": error, "state": state, "artifacts": [["", each] for each in texts]}
+
+
+def test_an_executor_gets_the_results_that_it_gets_on_the_sdks_own_server(server, line, python):
+    is_new = line == "1.x"
+    seen = [True, "Which?", "ask"] if is_new else [True, "", "ask", "Which?", "resume"]
+    invalid = [-32602, "city is required"]
+    expected = {
+        ("ask", "resume"): ended("COMPLETED", "draft", json.dumps(seen)),
+        ("ask", "leave it"): ended("INPUT_REQUIRED", "draft"),
+        ("empty status",): ended("INPUT_REQUIRED"),
+        ("empty chunks",): ended("COMPLETED") | {"artifacts": [["story", "once"], ["blank", ""]]},
+        ("refuse",): {"error": invalid},
+        ("refuse late",): {"error": [-32004, "not on Sundays"]},
+        ("ask", "refuse"): ended("FAILED" if is_new else "INPUT_REQUIRED", "draft", error=invalid),
+        ("ask and draft",): ended("INPUT_REQUIRED", "draft"),
+        ("complete and add",): ended("COMPLETED"),
+        ("later complete",): ended("COMPLETED", "late"),
+    }
+    assert {texts: converse(server, texts) for texts in expected} == expected
+    server.wait_for_log("dropping events that came after the turn's end")
+
+    if not is_new:
+        # That server closes the queue when `execute` returns, and leaves the task working for ever.
+        expected[("later complete",)] = ended("WORKING")
+    own = subprocess.run(
+        [python, AGENTS / "sdk_server.py", json.dumps(list(expected))], capture_output=True, text=True, timeout=60
+    )
+    assert own.returncode == 0, own.stderr
+    assert dict(zip(expected, json.loads(own.stdout), strict=True)) == expected
+
+
+def test_a_protocol_error_ends_a_stream_and_is_the_status_of_its_task(server):
+    first, *_, last = server.stream("refuse late")
+    assert (last["error"]["status"], last["error"]["message"]) == ("FAILED_PRECONDITION", "not on Sundays")
+    task = server.task(first["task"]["id"])
+    assert (state(task), said(task)) == ("FAILED", "not on Sundays")
+
+
+def test_work_that_outlives_execute_delivers_or_fails_the_task(server):
+    assert converse(server, ["no state"]) == ended("COMPLETED", "all")
+    assert converse(server, ["later return"]) == ended("COMPLETED", "late")
+    assert converse(server, ["later ask"]) == ended("INPUT_REQUIRED", "late")
+    assert converse(server, ["later crash"]) == ended("FAILED", "late")
+    server.wait_for_log("KeyError: .*broke midway")
+    silent = server.send("later nothing")
+    assert state(silent) == "FAILED"
+    assert "ended without sending anything" in said(silent)
+
+
+@pytest.mark.parametrize("line", ["0.3"])
+def test_a_final_question_does_not_wait_for_execute_to_return(server):
+    assert state(server.send("ask and linger")) == "INPUT_REQUIRED"
+
+
+def test_a_rerun_leaves_only_its_own_output(python, serve, tmp_path):
+    server = serve("--worker", command("executor.py", python), "--max-attempts", "2")
+    task_id = server.start("die once")
+    wait_for(lambda: output(server.task(task_id)) == ["one", "two"])
+    (tmp_path / "died").touch()
+    assert output(server.wait_for_state(task_id, "COMPLETED")) == ["one"]
+
+
+def test_a_card_in_the_form_of_0_3_is_served(server):
+    card = wait_for(lambda: (card := server.call("/.well-known/agent-card.json"))["name"] == "Executor" and card)
+    assert [skill["id"] for skill in card["skills"]] == ["echo"]
+    assert "9999/" not in json.dumps(card)
 
 
 def test_every_kind_of_part_passes_both_ways(server):

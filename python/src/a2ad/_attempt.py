@@ -33,6 +33,8 @@ class Attempt:
         self.over = False
         # This interrupts the agent. Whoever runs the agent sets it.
         self.interrupt: Callable[[], object] = lambda: None
+        # The error of the protocol that the client gets if the turn fails, as the fields of a `Refusal`.
+        self.refusal: dict[str, Any] | None = None
         self._sender = sender
         self._id_field: bytes = Report(turn=request.id).SerializeToString()
         self._queries: deque[asyncio.Future[Proto]] = deque()
@@ -107,7 +109,7 @@ class Attempt:
                 futures.popleft().cancel()
 
     def fail(self, traceback: str) -> None:
-        self.end(error=traceback[-_ERROR_CHARACTERS:].encode(errors="backslashreplace").decode())
+        self.end(error=traceback[-_ERROR_CHARACTERS:].encode(errors="backslashreplace").decode(), refusal=self.refusal)
 
     def stop(self, reason: str) -> None:
         if not self.over:

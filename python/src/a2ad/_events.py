@@ -6,6 +6,9 @@ from typing import Any
 from . import _schema as schema
 from ._schema import JsonObject, from_plain
 
+INTERNAL_ERROR = -32603
+_REFUSAL_CHARACTERS = 16_000
+
 
 def data_part(data: Any) -> JsonObject:
     return {"data": from_plain(schema.Value, data)}
@@ -35,3 +38,10 @@ def status_update(state: int, text: str | None, data: Any) -> JsonObject:
 
 def metadata_update(metadata: JsonObject) -> JsonObject:
     return {"status_update": {"status": {"state": schema.WORKING}, "metadata": from_plain(schema.Struct, metadata)}}
+
+
+def refusal(code: int, text: object) -> JsonObject:
+    """Returns an executor's error as a `Refusal`, whatever its code and its text hold."""
+    fits = -(1 << 31) <= code < 1 << 31
+    text = str(text)[:_REFUSAL_CHARACTERS].encode(errors="backslashreplace").decode()
+    return {"code": code if fits else INTERNAL_ERROR, "text": text}

@@ -1,17 +1,24 @@
 """Runs an AgentExecutor of the official SDK. The SDK is imported only when one is given."""
 
 import asyncio
+import gc
+import weakref
 from importlib import import_module
 from typing import Any
 
 from . import _schema as schema
 from ._attempt import Attempt, log
+from ._events import status_update
+from ._executor_output import ExecutorOutput
 from ._sdk_v0_3 import SdkV03
 from ._sdk_v1 import SdkV1
 
 # An executor's `cancel` has this long before its `execute` is canceled too.
 _CANCEL_SECONDS = 3
-_ACCEPT = schema.StreamResponse(status_update={"status": {"state": schema.WORKING}}).SerializeToString()
+# Work that outlives `execute` may be silent for this long. Whether it can still deliver is checked after each pause.
+_SILENCE_SECONDS = 600
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 30.0
 
 
 class ExecutorRunner:
@@ -31,7 +38,7 @@ class ExecutorRunner:
             request=self._sdk.request(request),
             task_id=request.task_id,
             context_id=request.message.context_id,
-            task=self._sdk.task(request.task) if request.HasField("task") else None,
+            task=self._sdk.current_task(request) if request.HasField("task") else None,
             related_tasks=[self._sdk.task(task) for task in related],
             call_context=self._call_context(
                 user=_Caller(request.caller),
@@ -40,7 +47,16 @@ class ExecutorRunner:
                 state={"headers": dict(request.trace or ())},
             ),
         )
-        queue = _EventQueue(attempt, self._sdk)
+        output = ExecutorOutput(attempt, self._sdk)
+        queue = _EventQueue(output)
+        loop = asyncio.get_running_loop()
+
+        def on_release(_: object) -> None:
+            # Any thread may drop the last reference.
+            if output.has_returned and not attempt.over:
+                loop.call_soon_threadsafe(output.changed.set)
+
+        weak_queue = weakref.ref(queue, on_release)
         cancel_execute = attempt.interrupt
 
         def interrupt() -> None:
@@ -48,7 +64,7 @@ class ExecutorRunner:
                 cancel_execute()
                 return
             # The SDK's own server also calls `cancel` while `execute` still runs.
-            cancel = asyncio.create_task(self._cancel(context, queue))
+            cancel = asyncio.create_task(self._cancel(context, weak_queue() or _EventQueue(output)))
             self._cancels.add(cancel)
             cancel.add_done_callback(self._cancels.discard)
             cancel.add_done_callback(lambda _: cancel_execute())
@@ -56,10 +72,21 @@ class ExecutorRunner:
         attempt.interrupt = interrupt
         try:
             await self._executor.execute(context, queue)
+            del queue
+            output.has_returned = True
+            if not attempt.over and output.state not in schema.ASKING:
+                await _await_late_output(output, weak_queue)
+        except Exception as error:
+            attempt.refusal = self._sdk.refusal(error)
+            # The server of SDK 1.x fails a task whose follow-up is refused, and that of 0.3 lets it wait on.
+            if isinstance(self._sdk, SdkV1) and request.HasField("task"):
+                output.accept()
+            raise
         finally:
             # This breaks a reference cycle, which would leave every turn to the garbage collector.
             attempt.interrupt = cancel_execute
-        attempt.end(finished=True)
+            output.close()
+        output.finish()
 
     async def _cancel(self, context: Any, queue: "_EventQueue") -> None:
         try:
@@ -80,43 +107,50 @@ class _Caller:
 
 
 class _EventQueue:
-    """The side of the SDK's `EventQueue` that an executor uses. Events after the end of the turn are dropped."""
+    """The side of the SDK's `EventQueue` that an executor uses."""
 
-    def __init__(self, attempt: Attempt, sdk: SdkV1 | SdkV03) -> None:
-        self._attempt = attempt
-        self._sdk = sdk
+    def __init__(self, output: ExecutorOutput) -> None:
+        self._output = output
 
     async def enqueue_event(self, event: Any) -> None:
-        attempt = self._attempt
-        if isinstance(event, self._sdk.types.Task):
-            ends_turn = self._emit_task(event)
-        else:
-            encoded, ends_turn = self._sdk.encode(event)
-            attempt.emit(encoded)
-        if ends_turn:
-            attempt.end()
-        await attempt.pace()
+        self._output.add(event)
+        await self._output.attempt.pace()
 
     async def close(self, immediate: bool = False) -> None:
-        """Does nothing, since the turn ends when `execute` returns."""
+        """Ends the turn if `execute` has returned. Otherwise its return will."""
+        if self._output.has_returned:
+            self._output.finish()
 
     def is_closed(self) -> bool:
-        return self._attempt.over
+        return self._output.attempt.over
 
-    def _emit_task(self, event: Any) -> bool:
-        """Emits what is new in a whole task. Many executors begin a follow-up by sending the task back as it was."""
-        if self._sdk.is_blank(event):
-            self._attempt.emit(_ACCEPT)
-            return False
-        before = self._attempt.request.task
-        after = schema.StreamResponse.FromString(self._sdk.encode(event)[0]).task
-        for artifact in after.artifacts:
-            if artifact not in before.artifacts:
-                self._attempt.emit(schema.StreamResponse(artifact_update={"artifact": artifact}).SerializeToString())
-        is_new = after.status.state and after.status != before.status
-        update = {
-            "status": after.status if is_new else {"state": schema.WORKING},
-            "metadata": after.metadata if after.metadata != before.metadata else None,
-        }
-        self._attempt.emit(schema.StreamResponse(status_update=update).SerializeToString())
-        return bool(is_new) and after.status.state in schema.ENDS_TURN
+
+async def _await_late_output(output: ExecutorOutput, queue: "weakref.ref[_EventQueue]") -> None:
+    """Keeps the turn open for work that `execute` has left behind, for as long as that can reach the queue."""
+    attempt = output.attempt
+    # A reference cycle can keep the queue when nothing will use it any more, which only a collection shows.
+    if queue() is not None:
+        gc.collect()
+    if queue() is None:
+        return
+    pause = _FIRST_PAUSE_SECONDS
+    silence = 0.0
+    while queue() is not None and not attempt.over:
+        output.changed.clear()
+        try:
+            await asyncio.wait_for(output.changed.wait(), pause)
+            silence = 0
+        except asyncio.TimeoutError:
+            silence += pause
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            if silence >= _SILENCE_SECONDS:
+                _give_up(output, f"has sent nothing for {_SILENCE_SECONDS // 60} minutes")
+            gc.collect()
+    if not output.late_events:
+        _give_up(output, "ended without sending anything")
+
+
+def _give_up(output: ExecutorOutput, problem: str) -> None:
+    text = f"The executor returned without a final state, and the work that it left running {problem}."
+    output.attempt.emit(schema.StreamResponse(**status_update(schema.FAILED, text, None)).SerializeToString())
+    output.attempt.end()

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from . import _schema as schema
+from ._events import INTERNAL_ERROR, refusal
 from ._schema import JsonObject, Proto, to_plain
 
 # The index of each name is the state's number in A2A 1.0.
@@ -19,6 +20,17 @@ _STATES = (
     "rejected",
     "auth-required",
 )
+
+# They all say how to reach the agent, which the server says itself. 1.0 has security schemes too, in another form.
+_OLD_CARD_FIELDS = {
+    "additionalinterfaces",
+    "preferredtransport",
+    "protocolversion",
+    "security",
+    "securityschemes",
+    "supportsauthenticatedextendedcard",
+    "url",
+}
 
 
 class SdkV03:
@@ -47,28 +59,58 @@ class SdkV03:
             metadata=_old_metadata(task),
         )
 
+    def current_task(self, turn: Proto) -> Any:
+        """On this SDK's server, the question and its answer are in the history, and the status has only a state."""
+        task = self.task(turn.task)
+        task.status.message = None
+        task.history.append(self.types.Message(**_old_message(turn.message)))
+        return task
+
     def is_blank(self, task: Any) -> bool:
         """Says whether a task tells only that it was submitted."""
         return task.status.state == "submitted" and not (task.status.message or task.artifacts or task.metadata)
 
-    def encode(self, event: Any) -> tuple[bytes, bool]:
-        """Returns an event as a serialized StreamResponse, and whether it is an update that ends the turn."""
-        ends_turn = False
+    def encode(self, event: Any) -> bytes:
+        """Returns an event as a serialized StreamResponse."""
         if isinstance(event, self.types.TaskArtifactUpdateEvent):
             kind = "artifact_update"
             fields = {"artifact": _new_artifact(event.artifact), "append": event.append, "last_chunk": event.last_chunk}
         elif isinstance(event, self.types.TaskStatusUpdateEvent):
             kind, fields = "status_update", {"status": _new_status(event.status)}
-            ends_turn = fields["status"]["state"] in schema.ENDS_TURN
         elif isinstance(event, self.types.Message):
-            kind, fields, ends_turn = "message", _new_message(event), True
+            kind, fields = "message", _new_message(event)
         elif isinstance(event, self.types.Task):
             artifacts = [_new_artifact(artifact) for artifact in event.artifacts or ()]
             kind, fields = "task", {"status": _new_status(event.status), "artifacts": artifacts}
         else:
             raise TypeError(f"cannot enqueue a {type(event).__name__}: give a Message, a Task or an update event")
         fields["metadata"] = _new_metadata(event)
-        return schema.StreamResponse(**{kind: fields}).SerializeToString(), ends_turn
+        return bytes(schema.StreamResponse(**{kind: fields}).SerializeToString())
+
+    def refusal(self, error: Exception) -> JsonObject | None:
+        """Returns what the client is told, if the error is one of the protocol's."""
+        if not isinstance(error, import_module("a2a.utils.errors").ServerError):
+            return None
+        inner = getattr(error.error, "root", error.error) or self.types.InternalError()
+        return refusal(getattr(inner, "code", INTERNAL_ERROR), getattr(inner, "message", None) or error)
+
+
+def without_old_fields(card: Any) -> Any:
+    """Drops the fields that a card has only in 0.3, so that any other unknown field can be refused as a mistake."""
+    card = _without(card, _OLD_CARD_FIELDS)
+    if isinstance(card, dict):
+        if "capabilities" in card:
+            card["capabilities"] = _without(card["capabilities"], {"statetransitionhistory"})
+        if isinstance(card.get("skills"), list | tuple):
+            card["skills"] = [_without(skill, {"security"}) for skill in card["skills"]]
+    return card
+
+
+def _without(holder: Any, names: set[str]) -> Any:
+    """The names are in lower case, and match both camelCase and snake_case."""
+    if not isinstance(holder, dict):
+        return holder
+    return {key: value for key, value in holder.items() if str(key).replace("_", "").lower() not in names}
 
 
 def _old_metadata(holder: Proto) -> Any:

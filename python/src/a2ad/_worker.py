@@ -23,6 +23,7 @@ from ._checkpoint import Checkpoint
 from ._connection import Connection
 from ._endpoint import Endpoint, FileName
 from ._schema import JsonObject, Proto
+from ._sdk_v0_3 import without_old_fields
 from ._signals import handling_stop_signals
 from ._threads import call
 
@@ -105,9 +106,11 @@ def _hello(agent: str, slots: int, card: JsonObject | None, omit_past: bool) -> 
     hello = {
         "agent": agent,
         "slots": slots,
-        "card": None if card is None else schema.from_plain(schema.AgentCard, card),
+        "card": None if card is None else schema.from_plain(schema.AgentCard, without_old_fields(card)),
         "name": f"{socket.gethostname()}:{os.getpid()}",
         "omit_past": omit_past,
+        # Only executors want the past, and they have no steps from which a rerun could go on.
+        "start_afresh": not omit_past,
     }
     return bytes(schema.FromWorker(hello=hello).SerializeToString())
 
