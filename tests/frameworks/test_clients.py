@@ -62,6 +62,23 @@ def test_a_plain_answer_arrives_whole(client, server):
     assert states(server) == ["COMPLETED"]
 
 
+def test_the_same_text_sent_twice_runs_twice(client, server):
+    """Each message has an id of its own, so the second is not taken for a repeat."""
+    for _ in range(2):
+        assert client.all("chat", server.url, "Say hello.") == [joined(client, GREETING)]
+    assert states(server) == ["COMPLETED", "COMPLETED"]
+
+
+@only("microsoft")
+def test_microsoft_passes_an_answer_on_under_the_id_of_its_artifact(client, server):
+    """Its `_prepare_message_for_a2a` keeps a message's id, so two equal answers make two equal messages."""
+    for clears_id in (True, True, False):
+        client.all("relay", server.url, "Say hello.", clears_id)
+    ids = [task["history"][0]["messageId"] for task in tasks(server)]
+    assert len(set(ids)) == 6
+    assert ids.count("answer") == 1
+
+
 def test_the_output_of_a_plain_program_arrives_whole(client, serve):
     server = serve("--exec", "printf one; sleep 0.2; printf two")
     assert client.all("chat", server.url, "Count.") == ["one two" if client.framework == "crewai" else "onetwo"]
@@ -100,8 +117,7 @@ def test_the_model_calls_a2ad_as_a_tool(client, server):
     [answer] = client.all("delegate", server.url, f"Ask {server.url} this: Say hello.")
     result = answer.removeprefix("The tool said: ")
     if client.framework == "adk":
-        # `AgentTool` puts a line break between the parts of an artifact.
-        result = json.loads(result)["result"].replace(" \n", " ")
+        result = json.loads(result)["result"]
     elif client.framework == "strands":
         result = "".join(block["text"] for block in json.loads(result)["message"]["content"])
     assert result == GREETING

@@ -18,12 +18,12 @@ with_example = pytest.mark.only(*EXAMPLES)
 with_executor = pytest.mark.only("adk", "strands")
 
 
-def serve_worker(script, framework, model, folder):
+def serve_worker(script, framework, model, folder, *arguments):
     env = environment(model, folder) | {"OPENAI_MODEL": "small-model"}
     env["PYTHONPATH"] += os.pathsep + str(ROOT / "python/src")
-    home = folder / script.stem
+    home = folder / "".join([script.stem, *arguments])
     home.mkdir()
-    return Server(["--worker", shlex.join([interpreter(framework), str(script)])], home, env)
+    return Server(["--worker", shlex.join([interpreter(framework), str(script), *arguments])], home, env)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,8 @@ def executor(framework, model, folder):
 
 def answer(task):
     assert state(task) == "COMPLETED", task
-    return "".join(text for artifact in task["artifacts"] for text in texts(artifact)).removesuffix("\n")
+    parts = [part for artifact in task["artifacts"] for part in artifact["parts"]]
+    return "".join(part.get("text", "") for part in parts).removesuffix("\n")
 
 
 @with_example
@@ -100,3 +101,23 @@ def test_an_executor_goes_on_serving_after_a_cancel(executor, pause):
     pause.await_reached()
     assert state(executor.rest.cancel(task_id)) == "CANCELED"
     assert answer(executor.rest.task("Say hello.")) == GREETING
+
+
+@pytest.mark.only("adk")
+def test_adks_new_executor_answers_and_resumes_from_its_question(framework, model, folder):
+    """It sends status messages with no parts, and asks again for an approval only if it sees input-required."""
+    with serve_worker(PEERS / "adk_worker.py", framework, model, folder, "--new-version") as server:
+        assert answer(server.rest.task("Say hello.")) == GREETING
+        assert "Sunny in Paris" in answer(server.rest.task("What is the weather in Paris?"))
+
+        notes = server.folder / "notes.txt"
+        notes.touch()
+        asked = server.rest.task("Delete notes.txt.")
+        assert state(asked) == "INPUT_REQUIRED"
+        reminded = server.rest.task("Go on.", taskId=asked["id"])
+        assert state(reminded) == "INPUT_REQUIRED"
+        assert "not provided a function response" in texts(reminded["status"]["message"])[0]
+        assert notes.exists()
+        approved = server.rest.task("", parts=[approval(framework, asked)], taskId=asked["id"])
+        assert "Deleted notes.txt" in answer(approved)
+        assert not notes.exists()

@@ -1,3 +1,5 @@
+import sys
+
 import a2ad
 from google.adk.a2a.executor.a2a_agent_executor import A2aAgentExecutor
 from google.adk.agents import Agent
@@ -9,4 +11,6 @@ from tools import delete_file, get_weather
 
 tools = [get_weather, FunctionTool(delete_file, require_confirmation=True)]
 agent = Agent(name="assistant", model=LiteLlm("openai/gpt-4o"), tools=tools)
-a2ad.run(A2aAgentExecutor(runner=InMemoryRunner(agent)))
+
+if __name__ == "__main__":
+    a2ad.run(A2aAgentExecutor(runner=InMemoryRunner(agent), force_new_version="--new-version" in sys.argv))

@@ -16,4 +16,5 @@ def assistant(_context_id):
     return Agent(OpenAIModel(model_id="gpt-4o"), tools=[tool(tools.get_weather), delete_file])
 
 
-a2ad.run(StrandsA2AExecutor(agent_factory=assistant))
+if __name__ == "__main__":
+    a2ad.run(StrandsA2AExecutor(agent_factory=assistant))
