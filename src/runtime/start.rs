@@ -280,6 +280,9 @@ impl AgentRunner {
             };
         let seq = if is_current { head.at.seq } else { known.after };
         follower.seek(seq, head.at.seq);
+        if delivery == Delivery::Blocking {
+            self.reader.check_not_refused(&head, known.after).await?;
+        }
         Ok(Some(Started {
             task: head.id,
             seq,
