@@ -5,4 +5,5 @@ async def shout(turn: a2ad.Turn) -> None:
     await turn.write(turn.text.upper())
 
 
-a2ad.run(shout)
+if __name__ == "__main__":
+    a2ad.run(shout)

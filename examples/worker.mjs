@@ -91,6 +91,7 @@ function work(stream) {
 /** @type {Stream} */
 let stream;
 let draining = false;
+let wasWelcomed = false;
 process.on("SIGTERM", () => {
   draining = true;
   stream.write({ draining });
@@ -98,8 +99,11 @@ process.on("SIGTERM", () => {
 
 while (!draining) {
   stream = client.work(headers);
+  stream.once("data", () => (wasWelcomed = true));
   const { code, details } = await work(stream);
   if (code !== grpc.status.OK) console.error(`${grpc.status[code]}: ${details}`);
-  if (FATAL.includes(grpc.status[code])) process.exit(1);
+  // A proxy answers in the server's place while that is down, which is no refusal.
+  const isFromProxy = code === grpc.status.UNIMPLEMENTED || details.startsWith("Received HTTP status code");
+  if (FATAL.includes(grpc.status[code]) && !(wasWelcomed && isFromProxy)) process.exit(1);
   if (!draining) await sleep(1000);
 }

@@ -40,4 +40,5 @@ async def chat(turn: a2ad.Turn) -> None:
     turn.memory["events"] = [event.model_dump(mode="json", exclude_none=True) for event in ended.events]
 
 
-a2ad.run(chat)
+if __name__ == "__main__":
+    a2ad.run(chat)

@@ -22,4 +22,5 @@ async def chat(turn: a2ad.Turn) -> None:
     turn.memory["messages"] = ModelMessagesTypeAdapter.dump_python(result.all_messages(), mode="json")
 
 
-a2ad.run(chat)
+if __name__ == "__main__":
+    a2ad.run(chat)

@@ -24,4 +24,5 @@ async def chat(turn: a2ad.Turn) -> None:
     turn.memory["messages"] = agent.messages
 
 
-a2ad.run(chat)
+if __name__ == "__main__":
+    a2ad.run(chat)

@@ -58,6 +58,22 @@ def test_a_parent_waits_for_all_of_its_children_and_a_key_makes_one_child(conver
     assert said(task) == "children: a COMPLETED A, b COMPLETED bee, c FAILED no"
 
 
+@pytest.mark.parametrize(
+    ("agent", "message"),
+    [("forecast", "Lima"), ("other", "Oslo"), ("forecast", {"parts": [{"text": "Oslo"}], "metadata": {"days": 2}})],
+)
+def test_a_key_is_refused_for_a_different_call(agent, message):
+    def parent(turn):
+        turn.call("city", *(("forecast", "Oslo") if turn.text == "same" else (agent, message)))
+        return turn.ask(turn.await_child("city").text)
+
+    agents = dict.fromkeys(["forecast", "other"], lambda turn: turn.text)
+    first = send(parent, "same", agents=agents)
+    assert send(parent, "same", after=first).children == first.children
+    with pytest.raises(RuntimeError, match='the key "city" already names a different call'):
+        send(parent, "different", after=first)
+
+
 def test_a_wait_for_any_child_ends_with_the_first(converse):
     assert said(converse("race")[0]) == "fast"
 
@@ -192,7 +208,7 @@ def test_a_result_can_be_answered_in_two_ways():
         (lambda turn: turn.await_child("a"), "no call has that key"),
         (lambda turn: turn.call("a", "self", "curious") or turn.wait(children="all"), "wait for ever"),
         (lambda turn: turn.call("a", "self", "tree 8") or turn.wait(children="all"), "8 levels"),
-        (lambda turn: turn.state.update(a={1}) or turn.ask("?"), "turn.state must hold only"),
+        (lambda turn: turn.state.update(a={1}) or turn.ask("?"), r"turn.state\['a'\] has the type set"),
     ],
 )
 def test_a_mistake_says_what_to_do(mistake, advice):

@@ -4,13 +4,14 @@ import asyncio
 import signal
 import ssl
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import a2ad
 import pytest
 
-from support import KEYS, LEASE_SECONDS, SHORT_LEASE, output, state, text, wait_for
+from support import KEYS, LEASE_SECONDS, ROOT, SHORT_LEASE, Process, output, state, text, wait_for
 
 REMOTE = ("--allow-worker", "key:fleet")
 
@@ -88,6 +89,39 @@ def test_a_worker_reconnects_to_a_restarted_server(serve, worker, ending):
     assert text(server.send("pid")) == str(running.process.pid)
 
 
+@pytest.mark.parametrize(
+    "answer",
+    [
+        ":status=404 content-type=text/plain",
+        ":status=403",
+        ":status=401",
+        ":status=200 content-type=application/grpc grpc-status=12 grpc-message=404",
+    ],
+)
+def test_a_worker_that_was_welcomed_outlasts_what_a_proxy_answers(serve, worker, processes, tmp_path, answer):
+    server = serve(*REMOTE)
+    running = worker(server)
+    replying_pid(server)
+    server.kill()
+    proxy = Process([sys.executable, ROOT / "python/tests/lone_proxy.py", str(server.port), *answer.split()], tmp_path)
+    processes.append(proxy)
+    running.wait_for_log(r"trying again: (.*status: )?40[134]\b")
+    proxy.kill()
+    server = serve(*REMOTE, port=server.port)
+    server.wait_for_workers(1)
+    assert replying_pid(server) == running.process.pid
+
+
+def test_a_worker_that_was_welcomed_still_exits_when_the_server_itself_refuses_it(serve, worker):
+    server = serve(*REMOTE)
+    running = worker(server)
+    replying_pid(server)
+    server.kill()
+    serve("--allow-worker", "key:bob", port=server.port)
+    assert running.wait() == 1
+    assert "--allow-worker" in running.log()
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_after_a_signal_a_worker_finishes_what_it_has_and_exits(serve, worker, tmp_path, number):
     server = serve(*REMOTE)
@@ -122,10 +156,18 @@ def test_sigterm_ends_a_forked_child_and_still_drains_its_worker(serve, worker, 
     assert running.wait() == 0
 
 
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_the_processes_of_a_pool_do_not_become_workers_though_run_has_no_guard(serve, worker, method):
+    server = serve(*REMOTE)
+    worker(server)
+    assert text(server.send(f"pool {method}")) == "49"
+    assert server.log().count("a worker has connected") == 1
+
+
 def test_a_call_that_is_too_deep_to_decode_fails_no_other_turn(server, tmp_path):
     held = server.start("hold go")
     assert state(server.send("nest 32")) == "FAILED"
-    server.wait_for_log("a message to a child is nested beyond 28 levels")
+    server.wait_for_log(r"message\[.parts.\]\[0\]\[.data.\].* is nested beyond 28 levels")
     (tmp_path / "go").touch()
     server.wait_for_state(held, "COMPLETED")
 

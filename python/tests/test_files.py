@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import hashlib
 import io
 import itertools
@@ -12,17 +13,22 @@ import threading
 import pytest
 from a2ad.testing import send
 
-from support import command, said, state, wait_for
+from support import command, output, said, state, wait_for
 
 MIB = 1 << 20
 # This is more than one event may hold in `a2ad.testing`.
 CONTENT = random.Random(1).randbytes(5 * MIB)
+INCOMPLETE = [{"text": "This file is incomplete, so its content was removed."}]
 
 
 def content_of(task):
     (artifact,) = task["artifacts"]
     (part,) = artifact["parts"]
     return base64.b64decode(part["raw"])
+
+
+def parts_of(task):
+    return [artifact["parts"] for artifact in task["artifacts"]]
 
 
 def pieces(content):
@@ -89,7 +95,105 @@ def test_a_slow_read_leaves_the_loop_free_and_ends_once_its_call_is_canceled():
         released.set()
         await asyncio.to_thread(threads[0].join, 20)
 
-    assert content_of(send(agent, "hi").task) == CONTENT[: 2 * MIB]
+    assert parts_of(send(agent, "hi").task) == [INCOMPLETE]
+
+
+def breaking():
+    yield CONTENT
+    raise ConnectionError
+
+
+async def async_breaking():
+    for piece in breaking():
+        yield piece
+
+
+@pytest.mark.parametrize("source", [breaking, async_breaking])
+def test_a_file_whose_source_raises_is_replaced_by_a_note(source):
+    def plain(turn):
+        with pytest.raises(ConnectionError):
+            turn.add_file("a.csv", source())
+
+    async def coroutine(turn):
+        with pytest.raises(ConnectionError):
+            await turn.add_file("a.csv", source())
+
+    for agent in (plain, coroutine):
+        assert parts_of(send(agent, "hi").task) == [INCOMPLETE]
+
+
+def test_a_second_try_at_a_file_replaces_the_note():
+    def agent(turn):
+        for source in (breaking(), b"whole"):
+            with contextlib.suppress(ConnectionError):
+                turn.add_file("a.csv", source)
+
+    assert content_of(send(agent, "hi").task) == b"whole"
+
+
+def test_a_file_that_is_under_way_when_the_turn_ends_is_replaced_by_a_note():
+    tasks = []
+
+    async def agent(turn):
+        begun = asyncio.Event()
+
+        async def endless():
+            yield CONTENT
+            begun.set()
+            await asyncio.Event().wait()
+
+        tasks.append(asyncio.create_task(turn.add_file("a.csv", endless())))
+        await begun.wait()
+
+    assert parts_of(send(agent, "hi").task) == [INCOMPLETE]
+
+
+def test_the_server_keeps_no_byte_of_a_file_whose_source_raised(server):
+    task = server.send("break_upload")
+    assert (state(task), parts_of(task)) == ("COMPLETED", [INCOMPLETE])
+    with server.open(f"/tasks/{task['id']}/artifacts/sales.csv-1") as response:
+        assert [response.read().decode()] == output(task)
+
+
+class AsyncFile:
+    """A file at its end, with the methods of those that libraries such as aiofiles open."""
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        raise StopAsyncIteration
+
+    async def tell(self):
+        return 6
+
+
+def test_a_file_whose_position_is_at_its_end_is_refused():
+    written = io.BytesIO()
+    written.write(b"header")
+    for content in (written, AsyncFile()):
+        with pytest.raises(ValueError, match=r"position is at its end, at byte 6: call seek\(0\)"):
+            send(lambda turn, content=content: turn.add_file("a", content), "hi")
+    written.seek(4)
+    assert content_of(send(lambda turn: turn.add_file("a", written), "hi").task) == b"er"
+
+
+@pytest.mark.parametrize(
+    ("name", "media_type"),
+    [
+        ("sales.csv", "text/csv"),
+        ("sales.csv.gz", "application/gzip"),
+        ("SALES.CSV.GZ", "application/gzip"),
+        ("sales.tgz", "application/gzip"),
+        ("sales.json.bz2", "application/x-bzip2"),
+        ("sales.csv.xz", "application/x-xz"),
+        ("sales.csv.br", "application/octet-stream"),
+        ("data:a,b#1?.pdf", "application/pdf"),
+    ],
+)
+def test_the_media_type_is_that_of_the_bytes_as_they_are(name, media_type):
+    ((part,),) = parts_of(send(lambda turn: turn.add_file(name, b"x"), "hi").task)
+    assert part["mediaType"] == media_type
 
 
 @pytest.mark.parametrize("content", [None, "text", ["text"], io.StringIO(), [1]])

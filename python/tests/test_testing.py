@@ -83,20 +83,7 @@ def test_a_repeated_step_that_raised_gives_its_key_back():
             with contextlib.suppress(ZeroDivisionError):
                 turn.step("a", divmod, 6, divisor)
 
-    assert send(divide, "hi").steps == {"a": [6, 0], "a#2": [3, 0], "a#3": [2, 0]}
-
-
-@pytest.mark.parametrize(
-    "keep",
-    [lambda turn, value: turn.memory.update(a=value), lambda turn, value: turn.step("a", lambda: value) and None],
-)
-def test_only_integers_of_64_bits_are_stored(keep):
-    fitting = [2**64 - 1, -(2**63), str(2**70), 1e30]
-    result = send(lambda turn: keep(turn, fitting), "hi")
-    assert result.memory | result.steps == {"a": fitting}
-    for number in (2**64, -(2**63) - 1):
-        with pytest.raises(TypeError, match="64 bits"):
-            send(lambda turn, number=number: keep(turn, [number]), "hi")
+    assert send(divide, "hi").steps == {"a": (6, 0), "a#2": (3, 0), "a#3": (2, 0)}
 
 
 def test_a_forgotten_return_raises_unless_another_outcome_is_returned():

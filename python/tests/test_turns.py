@@ -83,7 +83,7 @@ def test_queries_find_only_the_callers_tasks(server):
         ("return", "the agent returned a dict"),
         ("unreturned", "made an outcome but returned None"),
         ("unawaited", "turn.write and never awaited it"),
-        ("step", "the result of step .*open.* must hold only"),
+        ("step", "the result of step .*open.* has the type object"),
     ],
 )
 def test_an_agent_that_raises_fails_only_its_task_and_logs_why(server, how, logged):

@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -90,6 +91,19 @@ def test_the_worker_connects_again_after_a_restart(server, rest, dial):
     dial()
     assert answer(rest.task("before")) == "BEFORE"
     server.kill()
+    server.start()
+    assert answer(rest.task("after")) == "AFTER"
+
+
+@pytest.mark.parametrize("status", [404, 403])
+def test_the_worker_outlasts_what_a_proxy_answers_for_the_server(server, rest, dial, tmp_path_factory, status):
+    worker = dial()
+    assert answer(rest.task("before")) == "BEFORE"
+    server.kill()
+    port = server.address.rpartition(":")[2]
+    proxy = [sys.executable, ROOT / "python/tests/lone_proxy.py", port, f":status={status}"]
+    with Process(proxy, tmp_path_factory.mktemp("proxy")):
+        wait_for(lambda: f"status code {status}" in worker.log(), "the proxy answers")
     server.start()
     assert answer(rest.task("after")) == "AFTER"
 

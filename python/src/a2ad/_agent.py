@@ -1,5 +1,6 @@
 """The kinds of agent, and the one way in which they are all run."""
 
+import decimal
 import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeAlias
@@ -36,6 +37,13 @@ def runner_for(agent: Agent) -> Runner:
             f"the agent is a {type(agent).__name__}: pass a function that takes a turn, or an AgentExecutor"
         )
     return function_runner(agent)
+
+
+async def run_turn(runner: Runner, attempt: Attempt) -> None:
+    """Runs a turn in the current asyncio task, which has its own copy of the context variables."""
+    # Decimal's settings are changed in place, so without a copy one turn's rounding would become every turn's.
+    decimal.setcontext(decimal.getcontext().copy())
+    await runner(attempt)
 
 
 def omits_past(runner: Runner) -> bool:

@@ -1,18 +1,23 @@
 """What a turn reads and how it ends, which is the same for coroutines and for plain functions."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, Literal
 
 from . import _schema as schema
+from ._artifacts import ArtifactIds
 from ._attempt import Attempt
 from ._checkpoint import Checkpoint
 from ._children import Children, wait_report
 from ._events import message_of, status_update
 from ._files import Content, File, Upload, files_of
-from ._schema import JsonObject, to_json, to_plain, to_stored_json
-from ._steps import Steps, message_number, take_name
+from ._private_json import decode, encode, to_text
+from ._schema import JsonObject, to_plain
+from ._steps import Steps, message_number
+from ._text import TextStream, well_formed, with_well_formed_text
 
 _ALL_MESSAGES = (1 << 32) - 1
 
@@ -36,7 +41,9 @@ class BaseTurn:
         self._memory: JsonObject | None = None
         self._state: JsonObject | None = None
         self._output_id: str | None = None
-        self._artifact_ids: dict[str, int] = {}
+        self._output = TextStream()
+        self._artifact_ids = ArtifactIds(self._request)
+        self._uploads: set[Upload] = set()
         self._made_outcome = False
         self._made_wait = False
 
@@ -124,7 +131,7 @@ class BaseTurn:
     def memory(self) -> JsonObject:
         """The conversation's private JSON. If it has changed, it is saved with the outcome that the agent returns."""
         if self._memory is None:
-            self._memory = json.loads(self._request.memory or "{}")
+            self._memory = decode(json.loads(self._request.memory or "{}"))
         return self._memory
 
     @memory.setter
@@ -192,11 +199,11 @@ class BaseTurn:
 
     def unavailable(self, reason: str) -> Outcome:
         """Tells the client to send its message again later. No output and no step may come before it."""
-        return self._outcome(unavailable=reason[:1000])
+        return self._outcome(unavailable=well_formed(reason)[:1000])
 
     def cut_short(self, reason: str) -> Outcome:
         """Gives this attempt up. The turn runs again if it has attempts left."""
-        return self._outcome(cut_short=reason[:1000])
+        return self._outcome(cut_short=well_formed(reason)[:1000])
 
     def _outcome(self, event: JsonObject | None = None, **report: Any) -> Outcome:
         self._made_outcome = True
@@ -214,14 +221,9 @@ class BaseTurn:
     def _children(self) -> Children:
         return Children(self._attempt)
 
-    def _new_artifact(self, name: str, part: JsonObject) -> JsonObject:
-        """A rerun makes the same ids, so its artifacts replace those of the attempt before. A wake makes new ones."""
-        stem = f"{name}-{message_number(self._request)}" + (f".{self.wakes}" if self.wakes else "")
-        return {"artifact_id": take_name(stem, self._artifact_ids), "name": name, "parts": [part]}
-
     def _emit(self, event: JsonObject, checkpoint: str = "") -> None:
         self._attempt.check_running()
-        self._attempt.emit(schema.StreamResponse(**event).SerializeToString(), checkpoint)
+        self._attempt.emit(schema.StreamResponse(**with_well_formed_text(event)).SerializeToString(), checkpoint)
 
     def _append(self, text: str, *, last: bool = False) -> None:
         self._attempt.check_running()
@@ -236,26 +238,43 @@ class BaseTurn:
     async def _write(self, text: str) -> None:
         if not isinstance(text, str):
             raise TypeError(f"write takes a str, not {type(text).__name__}: use add_file or add_data for other output")
+        self._put_output(self._output.feed(text))
+        await self._attempt.pace()
+
+    def _put_output(self, text: str) -> None:
         if text and self._output_id is None:
-            artifact = self._new_artifact("output", {"text": text})
+            artifact_id = self._artifact_ids.take("output")
+            artifact = {"artifact_id": artifact_id, "name": "output", "parts": [{"text": text}]}
             self._emit({"artifact_update": {"artifact": artifact}})
-            self._output_id = artifact["artifact_id"]
+            self._output_id = artifact_id
         elif text:
             self._append(text)
-        await self._attempt.pace()
 
     async def _send(self, event: JsonObject) -> None:
         self._emit(event)
         await self._attempt.pace()
 
     async def _add(self, name: str, part: JsonObject) -> None:
-        await self._send({"artifact_update": {"artifact": self._new_artifact(name, part), "last_chunk": True}})
+        artifact = {"artifact_id": self._artifact_ids.take(name), "name": name, "parts": [part]}
+        await self._send({"artifact_update": {"artifact": artifact, "last_chunk": True}})
 
-    def _upload(self, name: str, part: JsonObject) -> Upload:
-        return Upload(self._attempt, self._new_artifact(name, part))
+    @contextmanager
+    def _upload(self, name: str, part: JsonObject) -> Iterator[Upload]:
+        """If the upload fails, the next file of its name gets its id, and so replaces what it left behind."""
+        with self._artifact_ids.trying(name) as artifact_id:
+            artifact = with_well_formed_text({"artifact_id": artifact_id, "name": name, "parts": [part]})
+            upload = Upload(self._attempt, artifact)
+            self._uploads.add(upload)
+            try:
+                yield upload
+            finally:
+                self._uploads.discard(upload)
 
     async def _add_file(self, name: str, part: JsonObject, content: Content | None) -> None:
-        await (self._add(name, part) if content is None else self._upload(name, part).send(content))
+        if content is None:
+            return await self._add(name, part)
+        with self._upload(name, part) as upload:
+            await upload.send(content)
 
     async def _history(self, limit: int | None) -> list[JsonObject]:
         (task,) = await self._tasks(history=_ALL_MESSAGES if limit is None else limit)
@@ -263,7 +282,7 @@ class BaseTurn:
         return list(task.get("history") or [self.message][:limit])
 
     async def _tasks(self, **subject: Any) -> list[JsonObject]:
-        return [to_plain(task) for task in (await self._attempt.query(**subject)).tasks]
+        return [to_plain(task) for task in (await self._attempt.query(**with_well_formed_text(subject))).tasks]
 
     async def _artifacts(self, name: str) -> list[tuple[str, JsonObject]]:
         tasks = await self._tasks(artifacts_named=name)
@@ -288,9 +307,13 @@ class BaseTurn:
             checkpoint = self._checkpoint.with_state(self._state)
             self._attempt.check_size("turn.state, with the steps,", len(checkpoint.encode()), "keep less in it")
         if self._memory is not None:
-            memory = to_stored_json(self._memory, "turn.memory")
-            if memory != to_json(json.loads(self._request.memory or "{}")):
+            memory = to_text(encode(self._memory, "turn.memory"))
+            if memory != to_text(json.loads(self._request.memory or "{}")):
                 self._attempt.set_memory(memory)
+        # The agent may have left a file to a task or a thread that it did not wait for.
+        for upload in list(self._uploads):
+            upload.abandon()
+        self._put_output(self._output.rest())
         if self._output_id is not None:
             self._append("", last=True)
         if outcome._event is not None:

@@ -9,11 +9,9 @@ from . import _schema as schema
 from ._attempt import Attempt
 from ._files import File, files_of
 from ._schema import JsonObject, Proto
+from ._text import well_formed
 
 _AWAITED = {None: 0, "any": schema.ANY_CHILD, "all": schema.ALL_CHILDREN}
-_MAX_DEPTH = 28
-# The levels around a part's data: the message, its list of parts, and the part.
-_ENVELOPE_DEPTH = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,22 +99,12 @@ def wait_report(children: str | None, seconds: float | timedelta | None) -> Json
 def _checked(key: str) -> str:
     if not isinstance(key, str) or not key:
         raise TypeError(f"a child's key must be a str that is not empty, but it is {key!r}")
-    return key
+    return well_formed(key)
 
 
 def _message(message: str | JsonObject) -> Proto:
     if isinstance(message, str):
-        return {"parts": [{"text": message}]}
+        return {"parts": [{"text": well_formed(message)}]}
     if not isinstance(message, dict) or not message.get("parts"):
         raise TypeError('a message to a child is a str, or a dict with parts such as {"parts": [{"data": ...}]}')
-    parsed = schema.from_plain(schema.Message, message)
-    # The server would fail the task, but an error here has the agent's line in its traceback.
-    if _depth(message) > _ENVELOPE_DEPTH + _MAX_DEPTH:
-        raise ValueError(f"a message to a child is nested beyond {_MAX_DEPTH} levels: flatten it, or send it as text")
-    return parsed
-
-
-def _depth(value: object) -> int:
-    if not isinstance(value, dict | list | tuple):
-        return 0
-    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
+    return schema.from_plain(schema.Message, message)

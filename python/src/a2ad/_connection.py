@@ -5,6 +5,7 @@ Threads do the reading and the writing, so that pings are answered while the age
 
 import asyncio
 import contextlib
+import contextvars
 import queue
 import threading
 import time
@@ -37,6 +38,8 @@ class Connection:
         self._hello = hello
         self._receive = receive
         self._loop = asyncio.get_running_loop()
+        # Callbacks on the loop, and the turns that they start, would otherwise get the empty context of a thread.
+        self._context = contextvars.copy_context()
         self._lease = _WELCOME_SECONDS
         self._heard_at = time.monotonic()
         self._ending = (grpc.StatusCode.UNAVAILABLE, "the connection was closed")
@@ -99,7 +102,7 @@ class Connection:
     def _on_loop(self, function: Callable[..., None], *args: Any) -> None:
         # The loop is closed if the worker has ended meanwhile.
         with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(function, *args)
+            self._loop.call_soon_threadsafe(function, *args, context=self._context)
 
     def _watch(self) -> None:
         """Holds the stream open until it ends or the server has been silent for a lease."""

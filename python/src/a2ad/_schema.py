@@ -5,13 +5,14 @@ default pool. The classes are made at run time, so a type checker sees them as `
 """
 
 import json
-import re
 from functools import lru_cache
 from importlib import resources
 from typing import Any, TypeAlias
 
 from google.protobuf import descriptor_pb2, descriptor_pool, empty_pb2, json_format, struct_pb2, timestamp_pb2
 from google.protobuf.message_factory import GetMessageClass
+
+from ._public_json import checked, is_printed_whole
 
 Proto: TypeAlias = Any
 JsonObject: TypeAlias = dict[str, Any]
@@ -66,45 +67,34 @@ def stop_reason_name(reason: int) -> str:
 
 def to_plain(message: Proto) -> Any:
     """Returns a message in its JSON form."""
-    return _restore_integers(json_format.MessageToDict(message))
+    return _as_printed(json_format.MessageToDict(message))
 
 
-def _restore_integers(value: Any) -> Any:
-    """Protobuf holds every JSON number as a float, but a client that sent 3 expects the agent to see 3."""
+def _as_printed(value: Any) -> Any:
+    """Gives JSON the form in which the server prints it.
+
+    Protobuf holds every number as a float, but a client that sent 3 expects the agent to see 3. It also lists keys in
+    an order that differs between processes, but a rerun must go through them as the first attempt did.
+    """
     if isinstance(value, dict):
-        return {key: _restore_integers(item) for key, item in value.items()}
+        return {key: _as_printed(value[key]) for key in sorted(value)}
     if isinstance(value, list):
-        return [_restore_integers(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
+        return [_as_printed(item) for item in value]
+    return int(value) if isinstance(value, float) and is_printed_whole(value) else value
+
+
+# What an error calls a value of each class, and how many of its levels may lie around free-form data.
+_ROOTS = {Value: ("data", 0), Struct: ("metadata", 0), Message: ("message", 3), AgentCard: ("card", 4)}
 
 
 def from_plain(kind: Any, value: Any) -> Proto:
     """Reads a message of the class `kind` from its JSON form."""
+    name, envelope_depth = _ROOTS[kind]
+    text = json.dumps(checked(value, name, envelope_depth))
     try:
-        return json_format.Parse(to_json(value), kind())
+        return json_format.Parse(text, kind())
     except json_format.ParseError as error:
         raise ValueError(f"this is not a valid {kind.DESCRIPTOR.name}: {' '.join(str(error).split())}") from None
-
-
-def to_json(value: Any, what: str = "the value") -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{what} must hold only dicts, lists, strings, numbers, booleans and None: {error}") from None
-
-
-def to_stored_json(value: Any, what: str) -> str:
-    """Like `to_json`, but refuses the integers that the server would store as floats."""
-
-    def check(digits: str) -> None:
-        if not -(1 << 63) <= int(digits) < 1 << 64:
-            raise TypeError(f"{what} holds an integer of more than 64 bits, which would be rounded: store it as a str")
-
-    text = to_json(value, what)
-    # The digits may be in a string or a float, which only parsing can tell.
-    if re.search("[0-9]{19}", text):
-        json.loads(text, parse_int=check)
-    return text
 
 
 def text_of(parts: Proto, separator: str = "\n") -> str:

@@ -1,15 +1,15 @@
 """The results of a turn's steps, which are kept in the task's checkpoint."""
 
 import contextlib
-import copy
 import inspect
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from ._attempt import Attempt
 from ._checkpoint import Checkpoint
-from ._schema import Proto, to_stored_json
+from ._private_json import decode, encode
+from ._schema import Proto
+from ._text import well_formed
 
 
 def message_number(request: Proto) -> int:
@@ -31,16 +31,38 @@ def take_name(name: str, taken: dict[str, int]) -> str:
     return candidate
 
 
+@contextlib.contextmanager
+def trying_name(name: str, taken: dict[str, int]) -> Iterator[str]:
+    """Like `take_name`, but gives the name back if the block raises, so that a retry gets the same one."""
+    candidate = take_name(name, taken)
+    count = taken[name]
+    try:
+        yield candidate
+    except BaseException:
+        del taken[candidate]
+        if name in taken:
+            taken[name] = min(taken[name], count - 1)
+        raise
+
+
+def encode_result(key: str, result: Any) -> Any:
+    """Returns a result's stored form.
+
+    A subclass, such as a client library's kind of dict, is no reason to fail a step whose call was already made. The
+    first run gets the plain value too, so it takes the same path as a rerun.
+    """
+    return encode(result, f"the result of step {key!r}", takes_subclasses=True)
+
+
 class Steps:
     def __init__(self, attempt: Attempt, checkpoint: Checkpoint, turn_number: int) -> None:
         self._attempt = attempt
         self._turn_number = turn_number
         self._checkpoint = checkpoint
-        self._results = checkpoint.steps(turn_number)
+        self._results = checkpoint.stored_steps(turn_number)
         self._taken: dict[str, int] = {}
 
-    @contextlib.contextmanager
-    def begin(self, name: str, function: object) -> Iterator[str]:
+    def begin(self, name: str, function: object) -> contextlib.AbstractContextManager[str]:
         """Yields a step's key. A step that raises gives its key back, so that a retry is the same step."""
         if not isinstance(name, str):
             raise TypeError('a step needs a name before its function, as in turn.step("charge", charge)')
@@ -52,25 +74,16 @@ class Steps:
                 'write turn.step("charge", charge, card) instead of turn.step("charge", charge(card))'
             )
         self._attempt.check_running()
-        key = take_name(name, self._taken)
-        count = self._taken[name]
-        try:
-            yield key
-        except BaseException:
-            del self._taken[key]
-            if name in self._taken:
-                self._taken[name] = min(self._taken[name], count - 1)
-            raise
+        return trying_name(well_formed(name), self._taken)
 
     def is_done(self, key: str) -> bool:
         return key in self._results
 
     def result(self, key: str) -> Any:
-        return copy.deepcopy(self._results[key])
+        return decode(self._results[key])
 
     async def save(self, key: str, result: Any) -> None:
-        # The first run gets the result as it reads back from JSON, just as a rerun would.
-        self._results[key] = json.loads(to_stored_json(result, f"the result of step {key!r}"))
+        self._results[key] = encode_result(key, result)
         try:
             await self._attempt.save_checkpoint(self._checkpoint.set_steps(self._turn_number, self._results))
         except ValueError:

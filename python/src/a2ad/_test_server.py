@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TypeAlias
 
 from . import _schema as schema
-from ._agent import Agent, Runner, omits_past, runner_for
+from ._agent import Agent, Runner, omits_past, run_turn, runner_for
 from ._attempt import Attempt
 from ._schema import Proto
 from ._test_task import StoredTask, new_id
@@ -121,7 +121,7 @@ class _Turn:
         # The keys of the children that the turn awaits in place.
         self.awaited: list[str] = []
         self.attempt = Attempt(request, self)
-        self.work = asyncio.ensure_future(runner(self.attempt))
+        self.work = asyncio.ensure_future(run_turn(runner, self.attempt))
         self.work.add_done_callback(lambda _: server.changed.set())
         self.attempt.interrupt = self.work.cancel
 
@@ -186,7 +186,12 @@ class _Turn:
 
     def _call(self, call: Proto) -> None:
         parent = self._stored
-        if call.key in parent.children:
+        called_with = copy.deepcopy(call.message)
+        called_with.ClearField("message_id")
+        called_with.ClearField("role")
+        if earlier := parent.children.get(call.key):
+            if (earlier.agent, earlier.called_with) != (call.agent, called_with):
+                raise RuntimeError(f'the key "{call.key}" already names a different call: give each call its own key')
             return
         if call.agent not in self._server.runners:
             raise RuntimeError(f"the agent called {call.agent!r}: pass it to send, as agents={{{call.agent!r}: ...}}")
@@ -194,6 +199,7 @@ class _Turn:
             raise RuntimeError(f"the limit of {_MAX_DEPTH} levels of children is reached")
         task = schema.Task(id=new_id(), context_id=call.message.context_id or new_id())
         child = parent.children[call.key] = StoredTask(call.agent, task, parent, parent.depth + 1, call.detached)
+        child.called_with = called_with
         child.receive(call.message, parent.request.caller)
 
     def _child(self, key: str) -> StoredTask:

@@ -22,6 +22,8 @@ class StoredTask:
     parent: "StoredTask | None" = None
     depth: int = 0
     detached: bool = False
+    # The message of the call that made a child, without its id and role.
+    called_with: Proto = None
     # This is false while the agent may still reply without a task.
     exists: bool = False
     checkpoint: str = ""
@@ -137,7 +139,7 @@ class StoredTask:
 
 
 def _continues(last: Proto, part: Proto) -> bool:
-    """Says whether the server joins these parts, as `--join-text` is on for workers."""
+    """Says whether the server joins these parts."""
     kind = _kind(part)
     return kind == _kind(last) and (kind == _PLAIN_TEXT or (kind[0] == "raw" and bool(part.filename)))
 

@@ -11,8 +11,8 @@ from . import _schema as schema
 from ._attempt import Attempt
 from ._base_turn import BaseTurn
 from ._children import Child
-from ._events import data_part, file_part, metadata_update, status_update
-from ._files import Content, may_block
+from ._events import data_part, metadata_update, status_update
+from ._files import Content, file_part, may_block
 from ._schema import JsonObject
 from ._threads import call, is_async
 
@@ -56,7 +56,7 @@ class Turn(BaseTurn):
         """Adds an artifact that holds one file. The media type is guessed from the name unless it is given.
 
         `content` is bytes, a `Path`, a binary file, or a plain or async iterable of bytes, and is sent in chunks.
-        Whatever may block is read on a thread.
+        Whatever may block is read on a thread. If reading raises, so does this, and no part of the file stays.
         """
         await self._add_file(name, file_part(name, content, url, media_type), content)
 
@@ -102,7 +102,7 @@ class Turn(BaseTurn):
 
     @_must_be_awaited
     async def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a function and stores its JSON result, so that a rerun or a wake gets the result without the call.
+        """Calls a function and stores its result, so that a rerun or a wake gets the result without the call.
 
         A crash between the call and the storing repeats the call. Each use of a name is a step of its own, and a rerun
         matches them in order. The client's next message starts with no steps. A plain function runs on a thread.
@@ -116,9 +116,9 @@ class Turn(BaseTurn):
     async def call(self, key: str, agent: str, message: str | JsonObject, *, detached: bool = False) -> None:
         """Sends text or a Message to another agent of the server, whose task becomes this task's child named `key`.
 
-        It does nothing if the task has used the key before. Unlike a step's name, a key stays used when the client
-        sends another message. A call that is not allowed fails the task. A child is canceled when its parent ends,
-        unless it is `detached`.
+        It does nothing if the task has made the same call before, and fails the task if the key names a different
+        call. Unlike a step's name, a key stays used when the client sends another message. A call that is not allowed
+        fails the task too. A child is canceled when its parent ends, unless it is `detached`.
         """
         await self._children.call(key, agent, message, detached)
 
@@ -170,7 +170,8 @@ class BlockingTurn(BaseTurn):
         """See `Turn.add_file`. Whatever may block is read on the calling thread."""
         part = file_part(name, content, url, media_type)
         if may_block(content):
-            self._upload(name, part).send_blocking(content, self._block_on)
+            with self._upload(name, part) as upload:
+                upload.send_blocking(content, self._block_on)
         else:
             self._block_on(self._add_file(name, part, content))
 

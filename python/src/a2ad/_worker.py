@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import multiprocessing
 import os
 import random
 import signal
@@ -17,7 +18,7 @@ from typing import TypeAlias
 import grpc
 
 from . import _schema as schema
-from ._agent import Agent, Runner, omits_past, runner_for
+from ._agent import Agent, Runner, omits_past, run_turn, runner_for
 from ._attempt import Attempt, log
 from ._checkpoint import Checkpoint
 from ._connection import Connection
@@ -39,6 +40,8 @@ _FATAL_ADVICE = {
     grpc.StatusCode.INVALID_ARGUMENT: "check A2AD_AGENT and the card",
     grpc.StatusCode.UNIMPLEMENTED: "check that A2AD_URL names an a2ad server that takes workers",
 }
+# gRPC's details say this when the answer was plain HTTP, from whose status it has made up the code.
+_PLAIN_HTTP_ANSWER = "Received http2 header with status"
 
 
 def run(
@@ -72,6 +75,8 @@ def run(
         tls_key: A PEM file with that certificate's private key. The default is A2AD_WORKER_TLS_KEY.
         on_abandon: Called with a task's id and the results of its latest steps when the server itself ends that task.
     """
+    if _is_imported_by_new_process():
+        return
     if _is_in_event_loop():
         raise RuntimeError("a2ad.run starts its own event loop, but one is running: call it outside any async function")
     runner = runner_for(agent)
@@ -89,6 +94,19 @@ def run(
         raise SystemExit(128 + signal.SIGINT) from None
     if refusal:
         raise SystemExit(f"a2ad worker: {refusal}")
+
+
+def _is_imported_by_new_process() -> bool:
+    """Under `spawn` and `forkserver`, each process of a pool imports the main module, and must not become a worker.
+
+    `multiprocessing` sets this attribute during that import, and reads it for its own error about the `__main__` guard.
+    """
+    return getattr(multiprocessing.current_process(), "_inheriting", False)
+
+
+def _is_from_proxy(code: grpc.StatusCode, details: str) -> bool:
+    """Says whether an ending cannot be from a server that takes workers. Some proxies send a 404 as UNIMPLEMENTED."""
+    return code == grpc.StatusCode.UNIMPLEMENTED or _PLAIN_HTTP_ANSWER in details
 
 
 def _is_in_event_loop() -> bool:
@@ -145,7 +163,9 @@ class _Worker:
             self._connection.drain()
 
     async def _stay_connected(self) -> str | None:
-        backoff, logged = _FIRST_BACKOFF_SECONDS, None
+        backoff = _FIRST_BACKOFF_SECONDS
+        logged = None
+        was_welcomed = False
         while True:
             connection = self._connection = Connection(self._endpoint, self._hello, self._receive)
             if self._draining:
@@ -161,7 +181,9 @@ class _Worker:
                 if code != grpc.StatusCode.OK and attempts:
                     log.warning("a2ad worker: the connection was lost before the last turn had ended: %s", details)
                 return None
-            if code in _FATAL_ADVICE:
+            was_welcomed |= connection.welcomed
+            # After a welcome the URL is known to be right, so a proxy's answer only means that the server is down.
+            if code in _FATAL_ADVICE and not (was_welcomed and _is_from_proxy(code, details)):
                 return f"{self._endpoint.url} refused this worker ({code.name}: {details}): {_FATAL_ADVICE[code]}"
             if connection.welcomed and not attempts:
                 # A server that shuts down ends its streams, so this alone is no cause for a warning.
@@ -204,7 +226,7 @@ class _Worker:
         attempt.interrupt = task.cancel
         try:
             if not attempt.over:
-                await self._runner(attempt)
+                await run_turn(self._runner, attempt)
         except asyncio.CancelledError as error:
             # If the turn still runs, the agent has awaited something that was canceled.
             if not attempt.over:

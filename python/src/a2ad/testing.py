@@ -15,8 +15,9 @@ from . import _schema as schema
 from ._agent import Agent
 from ._checkpoint import Checkpoint
 from ._children import Child, read_child
+from ._private_json import decode, encode, to_text
 from ._schema import JsonObject
-from ._steps import message_number
+from ._steps import encode_result, message_number
 from ._test_server import Memories, Server
 from ._test_task import StoredTask, new_id
 
@@ -92,15 +93,15 @@ async def send_async(
     root.request.metadata.CopyFrom(schema.from_plain(schema.Struct, metadata or {}))
     if steps is not None:
         root.request.attempt, root.exists = 2, True
-    schema.to_stored_json(steps, "steps")
-    root.checkpoint = Checkpoint(root.checkpoint).set_steps(message_number(root.request), steps or {})
+    results = {key: encode_result(key, result) for key, result in (steps or {}).items()}
+    root.checkpoint = Checkpoint(root.checkpoint).set_steps(message_number(root.request), results)
 
     if agents is None:
         agents = after._agents if after else {}
     if memory is None:
         memory = after.memory if after else {}
     memories = dict(after._memories) if after else {}
-    memories[None, sent.context_id] = schema.to_stored_json(memory, "memory")
+    memories[None, sent.context_id] = to_text(encode(memory, "memory"))
     await Server(root, agent, agents, [other.task for other in others], memories).run()
 
     task = root.task
@@ -112,7 +113,7 @@ async def send_async(
         message=schema.to_plain(task.status.message) or None,
         state=schema.state_name(root.state),
         task=schema.to_plain(task) if root.exists else None,
-        memory=json.loads(memories[None, sent.context_id]),
+        memory=decode(json.loads(memories[None, sent.context_id])),
         steps=Checkpoint(root.checkpoint).steps(),
         children={key: read_child(child.task) for key, child in sorted(root.children.items())},
         _context_id=task.context_id,

@@ -63,7 +63,7 @@ async def curious(turn):
 
 async def fan(turn):
     await turn.call("a", "self", "say a")
-    await turn.call("a", "self", "say again")
+    await turn.call("a", "self", {"messageId": "again", "parts": [{"text": "say a"}]})
     await turn.call("b", "self", {"parts": [{"text": "stream bee"}]})
     await turn.call("c", "self", "refuse")
     if not turn.woken_by:

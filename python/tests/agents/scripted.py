@@ -1,6 +1,7 @@
 """An agent that does what the first word of its message says. A test releases it by making a file."""
 
 import asyncio
+import contextlib
 import multiprocessing
 import os
 import resource
@@ -8,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import a2ad
@@ -57,6 +59,15 @@ async def upload(turn, file):
     return str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
 
 
+async def break_upload(turn):
+    def export():
+        yield b"x" * 3_000_000
+        raise ConnectionError
+
+    with contextlib.suppress(ConnectionError):
+        await turn.add_file("sales.csv", export())
+
+
 async def end(turn, how):
     return None if how == "silently" else getattr(turn, how)("because")
 
@@ -100,6 +111,15 @@ async def fork(turn, seconds):
     child.terminate()
     child.join()
     return str(child.exitcode)
+
+
+def square(number):
+    return number * number
+
+
+async def pool(turn, method):
+    with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as processes:
+        return str(await asyncio.wrap_future(processes.submit(square, 7)))
 
 
 async def signal_a_thread(turn):
@@ -169,6 +189,7 @@ async def agent(turn):
     return await globals()[name](turn, *arguments)
 
 
+# This has no `__main__` guard, so that `pool` shows that it needs none.
 a2ad.run(
     agent,
     slots=int(os.environ.get("SLOTS", 64)),

@@ -1,0 +1,46 @@
+"""The ids of the artifacts that a turn makes. They are part of the stored format."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ._schema import Proto
+from ._steps import message_number, take_name, trying_name
+from ._text import well_formed
+
+# The server refuses an id that is longer, or that holds a control character.
+_MAX_ID_BYTES = 256
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_HASH_DIGITS = 16
+
+
+class ArtifactIds:
+    """A rerun makes the same ids, so its artifacts replace those of the attempt before. A wake makes new ones."""
+
+    def __init__(self, request: Proto) -> None:
+        self._request = request
+        self._taken: dict[str, int] = {}
+
+    def take(self, name: str) -> str:
+        """Returns the id of the next artifact with this name."""
+        return _fitted(take_name(self._stem(name), self._taken))
+
+    @contextmanager
+    def trying(self, name: str) -> Iterator[str]:
+        """Like `take`, but gives the id back if the block raises."""
+        with trying_name(self._stem(name), self._taken) as artifact_id:
+            yield _fitted(artifact_id)
+
+    def _stem(self, name: str) -> str:
+        wake = f".{self._request.wakes}" if self._request.wakes else ""
+        return well_formed(f"{name}-{message_number(self._request)}{wake}")
+
+
+def _fitted(artifact_id: str) -> str:
+    """Replaces an id that the server would refuse by its beginning and its hash."""
+    encoded = artifact_id.encode()
+    if len(encoded) <= _MAX_ID_BYTES and not _CONTROL_CHARACTER.search(artifact_id):
+        return artifact_id
+    beginning = encoded[: _MAX_ID_BYTES - _HASH_DIGITS - 1].decode(errors="ignore")
+    return f"{_CONTROL_CHARACTER.sub('_', beginning)}-{hashlib.sha256(encoded).hexdigest()[:_HASH_DIGITS]}"
