@@ -74,6 +74,12 @@ def test_a_key_is_refused_for_a_different_call(agent, message):
         send(parent, "different", after=first)
 
 
+def test_the_server_refuses_such_a_key_in_the_same_words(family):
+    task = family().send("reuse")
+    assert state(task) == "FAILED"
+    assert 'the key "a" already names a different call' in said(task)
+
+
 def test_a_wait_for_any_child_ends_with_the_first(converse):
     assert said(converse("race")[0]) == "fast"
 

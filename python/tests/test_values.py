@@ -71,13 +71,11 @@ def test_a_checkpoint_of_plain_json_is_read_and_written_as_it_is():
 def test_the_stored_forms_stay_as_they_are():
     value = {"b": {1: (2**64, float("inf"))}, "a": "\ud83d"}
     stored = {
-        "a": {"a2ad/str": "\\ud83d"},
         "b": {"a2ad/dict": [[1, {"a2ad/tuple": [{"a2ad/int": "0x10000000000000000"}, {"a2ad/float": "inf"}]}]]},
-        "a2ad/order": "1 0",
+        "a": {"a2ad/str": "\\ud83d"},
     }
     assert encode(value, "value") == stored
     assert repr(decode(stored)) == repr(value)
-    assert decode(stored | {"c": 3}) == value | {"c": 3}
 
 
 @pytest.mark.parametrize(
@@ -112,7 +110,7 @@ def test_a_value_that_is_too_deep_or_holds_itself_is_refused():
             send(lambda turn, value=value: turn.add_data(value), "hi")
 
 
-@pytest.mark.parametrize("number", [1234567890123456789, 2**53 + 1, -(2**53) - 1, 2**63, 2**64, 10**23, 10**309])
+@pytest.mark.parametrize("number", [1234567890123456789, 2**53 + 1, -(2**53) - 1, 2**64 - 1, 2**64, 10**23, 10**309])
 @pytest.mark.parametrize(
     ("write", "field"),
     [
@@ -153,7 +151,7 @@ def test_a_tests_own_message_is_checked_as_a_clients_is():
 
 
 def test_numbers_that_read_back_the_same_pass_and_keys_arrive_sorted(ask):
-    data = {"a": [2**53, 2**60, 10**18, -(2**63)], "b": 0.1, "c": 1e300, "d": True, "e": "1234567890123456789"}
+    data = {"a": [2**53, 2**60, 10**19, -(2**63)], "b": 0.1, "c": 1e300, "d": True, "e": "1234567890123456789"}
     assert ask("echo", {"data": dict(reversed(data.items()))})["parts"][0]["data"] == {
         "seen": repr(data),
         "again": data,

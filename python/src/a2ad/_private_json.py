@@ -1,7 +1,7 @@
 """Encodes `turn.memory`, `turn.state` and the results of steps as JSON that reads back exactly.
 
-The server sorts the keys of the JSON that it stores, and keeps only 64 bits of a number. A value that survives this is
-stored as it is. Any other becomes an object with one of the keys below. This is part of the stored format.
+The server keeps the text as it is written, so plain JSON needs nothing more. Any other value, and an integer of more
+than 64 bits, becomes an object with one of the keys below. This is part of the stored format.
 """
 
 import json
@@ -12,9 +12,6 @@ from typing import Any
 from ._public_json import Refused
 from ._text import is_well_formed
 
-# This stands beside the entries of a dict whose keys are not sorted. It lists each key's place among the sorted keys.
-_ORDER = "a2ad/order"
-
 # An object with one of these as its only key stands for what the function makes of that key's value.
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "a2ad/dict": dict,
@@ -23,7 +20,6 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "a2ad/float": float,
     "a2ad/str": lambda escaped: escaped.encode().decode("unicode_escape"),
 }
-_RESERVED_KEYS = {_ORDER, *_DECODERS}
 
 # The server parses 127 levels, of which the checkpoint takes two, and the object around a scalar one more.
 _MAX_DEPTH = 124
@@ -50,21 +46,11 @@ def decode(stored: Any) -> Any:
         return stored
     if len(stored) == 1 and (tag := next(iter(stored))) in _DECODERS:
         return _DECODERS[tag](decode(stored[tag]))
-    return {key: decode(stored[key]) for key in _keys_in_order(stored)}
+    return {key: decode(item) for key, item in stored.items()}
 
 
 def to_text(stored: Any) -> str:
-    """Prints a stored form with sorted keys, as the server does, so that equal forms have equal texts."""
-    return json.dumps(stored, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
-
-
-def _keys_in_order(stored: dict[str, Any]) -> list[str]:
-    if _ORDER not in stored:
-        return list(stored)
-    keys = sorted(stored.keys() - {_ORDER})
-    places = stored[_ORDER].split()
-    # Another kind of agent may have added a key to the memory, or removed one.
-    return [keys[int(place)] for place in places] if len(places) == len(keys) else keys
+    return json.dumps(stored, ensure_ascii=False, separators=(",", ":"))
 
 
 class _Encoder:
@@ -87,7 +73,7 @@ class _Encoder:
             return self._items(value, _deeper(depth, 1))
         if isinstance(value, tuple):
             return {"a2ad/tuple": self._items(value, _deeper(depth, 2))}
-        if all(type(key) is str and is_well_formed(key) and key not in _RESERVED_KEYS for key in value):
+        if all(type(key) is str and is_well_formed(key) and key not in _DECODERS for key in value):
             return self._object(value, _deeper(depth, 1))
         return {"a2ad/dict": self._pairs(value, _deeper(depth, 3))}
 
@@ -116,12 +102,7 @@ class _Encoder:
         return [[self._entry(key, key, depth), self._entry(key, value, depth)] for key, value in entries.items()]
 
     def _object(self, entries: dict[str, Any], depth: int) -> dict[str, Any]:
-        stored = {key: self._entry(key, value, depth) for key, value in entries.items()}
-        keys = sorted(entries)
-        if keys != list(entries):
-            places = {key: str(place) for place, key in enumerate(keys)}
-            stored[_ORDER] = " ".join([places[key] for key in entries])
-        return stored
+        return {key: self._entry(key, value, depth) for key, value in entries.items()}
 
 
 def _deeper(depth: int, levels: int) -> int:

@@ -44,7 +44,7 @@ def checked(value: Any, name: str, envelope_depth: int = 0) -> Any:
 
 def is_printed_whole(number: float) -> bool:
     """Says whether the server prints this double as an integer, with all of its digits."""
-    return number.is_integer() and -(2**63) <= number < 2**63
+    return number.is_integer() and -(2**63) <= number < 2**64
 
 
 def _copy(value: Any, levels_left: int) -> Any:

@@ -191,7 +191,8 @@ class _Turn:
         called_with.ClearField("role")
         if earlier := parent.children.get(call.key):
             if (earlier.agent, earlier.called_with) != (call.agent, called_with):
-                raise RuntimeError(f'the key "{call.key}" already names a different call: give each call its own key')
+                advice = "give this one a key of its own"
+                raise RuntimeError(f'the key "{call.key}" already names a different call; {advice}')
             return
         if call.agent not in self._server.runners:
             raise RuntimeError(f"the agent called {call.agent!r}: pass it to send, as agents={{{call.agent!r}: ...}}")

@@ -142,6 +142,11 @@ async def recall(turn):
     return turn.reply(data=seen)
 
 
+async def reuse(turn):
+    await turn.call("a", "self", "say Oslo")
+    await turn.call("a", "self", "say Lima")
+
+
 async def stray(turn):
     await turn.call("a", "stranger", "hi")
     await turn.await_child("a")

@@ -28,7 +28,7 @@ def awkward():
         "integers": [1234567890123456789, 2**64 - 1, 2**64, -(2**63), -(2**63) - 1, 10**40],
         "floats": [1.0, -0.0, 0.1, 1e30, 5e-324, float("inf"), float("-inf"), float("nan")],
         "texts": [FIRST_HALF, FIRST_HALF + SECOND_HALF, SECOND_HALF + "é\\n\n", "\0"],
-        "lookalikes": [{"a2ad/tuple": [1]}, {"b": 1, "a2ad/order": "0"}, {"a2ad/dict": 1}],
+        "lookalikes": [{"a2ad/tuple": [1]}, {"b": 1, "a2ad/int": "0"}, {"a2ad/dict": 1}],
         "deep": nested(123),
     }
 
