@@ -63,7 +63,7 @@ async def curious(turn):
 
 async def fan(turn):
     await turn.call("a", "self", "say a")
-    await turn.call("a", "self", "say again")
+    await turn.call("a", "self", {"messageId": "again", "parts": [{"text": "say a"}]})
     await turn.call("b", "self", {"parts": [{"text": "stream bee"}]})
     await turn.call("c", "self", "refuse")
     if not turn.woken_by:
@@ -140,6 +140,11 @@ async def recall(turn):
     artifacts = [artifact["artifactId"] for artifact in (await turn.find_task(turn.task_id))["artifacts"]]
     seen = {"task": sorted(turn.task), "first": turn.state["first"], "later": await histories(), "artifacts": artifacts}
     return turn.reply(data=seen)
+
+
+async def reuse(turn):
+    await turn.call("a", "self", "say Oslo")
+    await turn.call("a", "self", "say Lima")
 
 
 async def stray(turn):
