@@ -39,7 +39,7 @@ const STOP_OLDER_REPLICAS: &str = "replicas of an older release are running; sto
 pub(super) async fn check_settings(pool: &Pool) -> StoreResult<()> {
     let sql = "SELECT current_setting('server_encoding') AS encoding,
                       'off' IN (current_setting('fsync'), current_setting('synchronous_commit')) AS lossy";
-    for row in pool.query(sql, &[]).await? {
+    for row in pool.query_within(pool.primary.start_limit(), sql, &[]).await? {
         // One id that the encoding cannot hold would fail every write in its batch.
         let encoding: &str = row.get("encoding");
         if !matches!(encoding, "UTF8" | "SQL_ASCII") {
@@ -153,6 +153,7 @@ fn script(format: i32, sql: &str) -> String {
     };
     let close_access = if format <= 2 { CLOSE_ACCESS } else { "" };
     // New objects go beside the old ones, even if another schema comes first in the search path.
+    // Only `a2ad_format` has no primary key, so it needs a replica identity to be updated in a publication.
     format!(
         "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
          SELECT pg_advisory_xact_lock(x'61326164'::bigint);
@@ -163,11 +164,12 @@ fn script(format: i32, sql: &str) -> String {
              {sql}
              {close_access}
              {check_writers}
+             ALTER TABLE a2ad_format REPLICA IDENTITY FULL;
              UPDATE a2ad_format SET version = {format};
          END IF; END $migration$"
     )
 }
 
-fn has_code(error: &StoreError, code: &SqlState) -> bool {
+pub(super) fn has_code(error: &StoreError, code: &SqlState) -> bool {
     error.0.downcast_ref().and_then(tokio_postgres::Error::code) == Some(code)
 }

@@ -108,7 +108,8 @@ impl Pool {
     /// The wait for a place, connecting and the statement each have the whole limit. Under one shared
     /// deadline, a full queue would leave each statement a moment to run, and then cost its connection.
     async fn connection(&self, limit: Duration) -> StoreResult<Object<Connector>> {
-        let timeouts = Timeouts { wait: Some(limit), create: Some(limit), recycle: None };
+        let create = Some(self.primary.connect_limit(limit));
+        let timeouts = Timeouts { wait: Some(limit), create, recycle: None };
         self.connections.timeout_get(&timeouts).boxed().await.map_err(|error| match error {
             PoolError::Backend(cause) => cause,
             PoolError::Timeout(_) => "no connection to the database came in time".into(),

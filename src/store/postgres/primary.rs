@@ -7,6 +7,7 @@
 
 use std::cmp::Reverse;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
@@ -23,11 +24,18 @@ use super::pool::STATEMENT_TIMEOUT;
 use crate::backoff::Backoff;
 use crate::store::{StoreError, StoreResult};
 
+/// How long the first connection may take, unless the URL says. The database may have to wake up.
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// At the start, once one host is found to take writes, the others have this long to answer.
 const OTHER_HOSTS_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Primary {
     hosts: Vec<Arc<Endpoint>>,
+    /// The URL's `connect_timeout`.
+    connect_timeout: Option<Duration>,
+    /// Whether the database has refused this role a look at `pg_stat_activity`.
+    pub(super) hides_activity: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -58,13 +66,33 @@ impl State {
 impl Primary {
     pub(super) async fn find(address: &Address) -> StoreResult<Arc<Self>> {
         let mut hosts = Endpoint::all(address);
-        if address.config().get_load_balance_hosts() == LoadBalanceHosts::Random {
+        let config = address.config();
+        if config.get_load_balance_hosts() == LoadBalanceHosts::Random {
             hosts.sort_by_cached_key(|_| Uuid::new_v4());
         }
-        let (host, timeline) =
-            if hosts.len() > 1 { newest_writable(&hosts).boxed().await? } else { (0, 0) };
-        let state = Mutex::new(State { host, timeline, ..State::default() });
-        Ok(Arc::new(Self { hosts, state }))
+        let connect_timeout = config.get_connect_timeout().copied();
+        let mut primary = Self {
+            hosts,
+            connect_timeout,
+            hides_activity: AtomicBool::new(false),
+            state: Mutex::default(),
+        };
+        if primary.hosts.len() > 1 {
+            let (host, timeline) =
+                newest_writable(&primary.hosts, primary.start_limit()).boxed().await?;
+            primary.state = Mutex::new(State { host, timeline, ..State::default() });
+        }
+        Ok(Arc::new(primary))
+    }
+
+    /// How long a server that is starting waits for the database's first answer.
+    pub(super) fn start_limit(&self) -> Duration {
+        self.connect_timeout.unwrap_or(START_TIMEOUT).max(STATEMENT_TIMEOUT)
+    }
+
+    /// How long a new connection may take, for a statement that has `limit` to run.
+    pub(super) fn connect_limit(&self, limit: Duration) -> Duration {
+        self.connect_timeout.unwrap_or_default().max(limit)
     }
 
     pub(super) async fn connect(self: &Arc<Self>) -> StoreResult<Connection> {
@@ -88,7 +116,7 @@ impl Primary {
         let mut searches = FuturesUnordered::from_iter(others.map(|(index, host)| async move {
             let mut backoff = Backoff::short();
             loop {
-                match timeline_if_writable(host).await {
+                match timeline_if_writable(host, self.connect_limit(STATEMENT_TIMEOUT)).await {
                     Ok(timeline) if timeline >= least => return (index, timeline),
                     Ok(_) => tracing::debug!(%host, "this host is a former primary"),
                     Err(cause) => tracing::debug!(%host, %cause, "this host is not the primary"),
@@ -153,7 +181,7 @@ impl Primary {
 }
 
 /// The timeline is 0 on a service that does not tell it.
-async fn timeline_if_writable(host: &Arc<Endpoint>) -> StoreResult<i64> {
+async fn timeline_if_writable(host: &Arc<Endpoint>, limit: Duration) -> StoreResult<i64> {
     let sql = "SELECT ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::bigint";
     let ask = async {
         let connection = host.connect(CancellationToken::new(), || ()).await?;
@@ -162,14 +190,12 @@ async fn timeline_if_writable(host: &Arc<Endpoint>) -> StoreResult<i64> {
             row => Ok(row?.try_get(0)?),
         }
     };
-    timeout(STATEMENT_TIMEOUT, ask)
-        .await
-        .map_err(|_| StoreError::from("no connection came in time"))?
+    timeout(limit, ask).await.map_err(|_| StoreError::from("no connection came in time"))?
 }
 
 /// Returns the first of the hosts that take writes and have the highest timeline, with that timeline.
-async fn newest_writable(hosts: &[Arc<Endpoint>]) -> StoreResult<(usize, i64)> {
-    let ask = |index: usize| timeline_if_writable(&hosts[index]).map(move |it| (index, it));
+async fn newest_writable(hosts: &[Arc<Endpoint>], limit: Duration) -> StoreResult<(usize, i64)> {
+    let ask = |index: usize| timeline_if_writable(&hosts[index], limit).map(move |it| (index, it));
     let (mut tries, mut causes) =
         (FuturesUnordered::from_iter((0..hosts.len()).map(ask)), Vec::new());
     let mut best = loop {

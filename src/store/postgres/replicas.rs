@@ -1,10 +1,13 @@
 //! How replicas renew their leases, poll for each other's writes and take over orphaned work.
 
+use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
 
+use tokio_postgres::error::SqlState;
 use tonic::async_trait;
 use uuid::Uuid;
 
+use super::migrate::has_code;
 use super::pool::{Value, column};
 use super::read::READ_ROWS;
 use super::{Postgres, to_head, to_webhook_key};
@@ -16,6 +19,14 @@ const POLL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The most logs that one statement reads.
 const RANGES_AT_ONCE: usize = 500;
+
+/// Renews a lease without the search for stalled connections, which needs `pg_stat_activity`. The
+/// deletion runs last and skips locked rows, so two replicas cannot deadlock.
+const RENEW_PLAINLY: &str = "WITH gone AS (
+        DELETE FROM a2ad_replicas WHERE id IN (
+            SELECT id FROM a2ad_replicas WHERE expires < now() AND id <> $1 FOR UPDATE SKIP LOCKED))
+    INSERT INTO a2ad_replicas (id, expires, format) VALUES ($1, now() + $2 * interval '1 millisecond', $3)
+    ON CONFLICT (id) DO UPDATE SET expires = excluded.expires";
 
 /// What a poll saw.
 #[derive(Clone)]
@@ -46,7 +57,20 @@ impl SharedStore for Postgres {
         let sql = "SELECT a2ad_renew_lease($1, $2 * interval '1 millisecond', $3)";
         let millis = i64::try_from(lease.as_millis())?;
         let values: [&dyn Value; _] = [&self.replica.0, &millis, &format::FORMAT];
-        self.background.confirm_within(POLL_TIMEOUT, sql, &values).await.map(drop)
+        let hides_activity = &self.background.primary.hides_activity;
+        if !hides_activity.load(Ordering::Relaxed) {
+            match self.background.confirm_within(POLL_TIMEOUT, sql, &values).await {
+                Err(cause) if has_code(&cause, &SqlState::INSUFFICIENT_PRIVILEGE) => {}
+                renewed => return renewed.map(drop),
+            }
+        }
+        self.background.confirm_within(POLL_TIMEOUT, RENEW_PLAINLY, &values).await?;
+        if !hides_activity.swap(true, Ordering::Relaxed) {
+            tracing::warn!(
+                "this role may not read pg_stat_activity, so it cannot end the statement of a frozen replica"
+            );
+        }
+        Ok(())
     }
 
     /// Locking the head is a write, so the statement waits for a synchronous standby.

@@ -1,7 +1,11 @@
 //! Connection URLs, and the schema that a replica finds or makes.
 
 use std::os::unix::fs::PermissionsExt;
+use std::time::Duration;
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::task::JoinSet;
 use url::Url;
 
 use super::database::variable;
@@ -216,9 +220,106 @@ async fn a_parameter_that_cannot_be_honoured_is_refused_with_advice() {
         ("target_session_attrs=standby", "a2ad writes"),
         ("ssl_max_protocol_version=TLSv1.1", "TLSv1.2"),
         ("port=1,2", "one for each host"),
+        ("host=/a&host=/b", "host=A,B"),
     ] {
         let url = format!("postgres://%2Fmissing/db?{settings}");
         let refusal = replica(&url, &[]).refusal(&SERVE).await;
         assert!(refusal.contains(advice), "{refusal}");
     }
+}
+
+#[tokio::test]
+async fn a_variable_that_cannot_be_honoured_is_refused_unless_the_url_clears_it() {
+    for (variable, value, parameter) in [
+        ("PGGSSENCMODE", "require", "gssencmode"),
+        ("PGREQUIREAUTH", "scram-sha-256", "require_auth"),
+        ("PGREQUIREPEER", "postgres", "requirepeer"),
+        ("PGSSLCRLDIR", "lists", "sslcrldir"),
+        ("PGSERVICE", "main", "service"),
+    ] {
+        let setup = replica("postgres://%2Fmissing/db", &[]).env(variable, value);
+        assert_has(&setup.refusal(&SERVE).await, variable);
+        let cleared = setup.args(&["--store", &format!("postgres://%2Fmissing/db?{parameter}=")]);
+        let refusal = cleared.refusal(&SERVE).await;
+        assert!(!refusal.contains("not supported"), "{refusal}");
+    }
+}
+
+#[tokio::test]
+async fn pgrequiressl_refuses_a_server_without_tls() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("postgres://a2ad@{}/db", listener.local_addr().unwrap());
+    let setup = replica(&url, &[]).env("PGREQUIRESSL", "1");
+    let decline_tls = async {
+        let (mut socket, _) = listener.accept().await.unwrap();
+        socket.read_exact(&mut [0; 8]).await.unwrap();
+        socket.write_all(b"N").await.unwrap();
+        socket
+    };
+    assert_has(&tokio::join!(setup.refusal(&SERVE), decline_tls).0, "does not support TLS");
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn a_database_that_is_slow_to_wake_is_waited_for() {
+    let database = Database::new().await;
+    let start = async |query: Option<&str>| {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut url = Url::parse(&database.url).unwrap();
+        let port = url.port().unwrap();
+        url.set_port(Some(listener.local_addr().unwrap().port())).unwrap();
+        url.set_query(query);
+        let relay = async {
+            let mut connections = JoinSet::new();
+            while let Ok((mut near, _)) = listener.accept().await {
+                // The wait is longer than a statement may take.
+                if connections.is_empty() {
+                    tokio::time::sleep(Duration::from_secs(7)).await;
+                }
+                let mut far = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+                connections.spawn(async move { copy_bidirectional(&mut near, &mut far).await });
+            }
+        };
+        tokio::select! {
+            _ = serves(replica(url.as_str(), &[])) => {}
+            () = relay => panic!("the relay has stopped"),
+        }
+    };
+    tokio::join!(start(Some("connect_timeout=30")), start(None));
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn a_database_that_publishes_all_its_tables_is_set_up_or_upgraded() {
+    let format_1 = format!("DO $old$ BEGIN {} END $old$", super::upgrade::FORMAT_1);
+    for before in ["", &format_1] {
+        let database = Database::new().await;
+        database.sql(&format!("{before}; CREATE PUBLICATION everything FOR ALL TABLES")).await;
+        serves(replica(&database.url, &[])).await;
+        let without_identity = "SELECT relname FROM pg_class c
+            WHERE relname LIKE 'a2ad%' AND relkind = 'r' AND relreplident <> 'f'
+              AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)";
+        assert_eq!(database.sql(without_identity).await, [""; 0]);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn a_role_that_may_not_read_pg_stat_activity_serves_and_keeps_its_lease() {
+    let database = Database::new().await;
+    let name = &database.name;
+    let role = format!(
+        "CREATE ROLE {name} LOGIN PASSWORD 'p'; GRANT CREATE ON SCHEMA public TO {name};
+         REVOKE SELECT ON pg_stat_activity FROM PUBLIC"
+    );
+    database.sql(&role).await;
+    let url = format!("{}?user={name}&password=p", database.url);
+    let server = serves(replica(&url, &["--lease", "10s"])).await;
+    server.logged("may not read pg_stat_activity").await;
+    database
+        .sql(
+            "UPDATE a2ad_replicas SET expires = now(); INSERT INTO a2ad_replicas VALUES (1, now())",
+        )
+        .await;
+    database.until("bool_and(expires > now() AND format = 2) FROM a2ad_replicas").await;
 }

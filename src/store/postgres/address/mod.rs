@@ -160,7 +160,6 @@ mod tests {
         for (url, meaning) in [
             ("a:1,[::1],b:3/d", "host=a,::1,b port=1,5432,3 dbname=d"),
             ("/d?host=a,b&port=7", "host=a,b port=7 dbname=d"),
-            ("/d?host=a&port=1&host=b&port=2", "host=a,b port=1,2 dbname=d"),
             ("u@a:1/d?host=b&port=2&user=v&dbname=e", "host=b port=2 user=v dbname=e"),
             ("?hostaddr=127.0.0.1", "host=127.0.0.1 hostaddr=127.0.0.1"),
             (":7/d", "host=/var/run/postgresql,/tmp port=7 dbname=d sslmode=disable"),

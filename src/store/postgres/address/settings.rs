@@ -7,7 +7,14 @@ use percent_encoding::percent_decode_str;
 
 use crate::store::StoreResult;
 
-const VARIABLES: [(&str, &str); 13] = [
+const VARIABLES: [(&str, &str); 22] = [
+    ("service", "PGSERVICE"),
+    ("application_name", "PGAPPNAME"),
+    ("load_balance_hosts", "PGLOADBALANCEHOSTS"),
+    ("min_protocol_version", "PGMINPROTOCOLVERSION"),
+    ("require_auth", "PGREQUIREAUTH"),
+    ("requirepeer", "PGREQUIREPEER"),
+    ("gssencmode", "PGGSSENCMODE"),
     ("password", "PGPASSWORD"),
     ("passfile", "PGPASSFILE"),
     ("channel_binding", "PGCHANNELBINDING"),
@@ -15,7 +22,9 @@ const VARIABLES: [(&str, &str); 13] = [
     ("sslmode", "PGSSLMODE"),
     ("sslrootcert", "PGSSLROOTCERT"),
     ("sslcrl", "PGSSLCRL"),
+    ("sslcrldir", "PGSSLCRLDIR"),
     ("sslcert", "PGSSLCERT"),
+    ("sslcertmode", "PGSSLCERTMODE"),
     ("sslkey", "PGSSLKEY"),
     ("sslsni", "PGSSLSNI"),
     ("sslnegotiation", "PGSSLNEGOTIATION"),
@@ -25,13 +34,14 @@ const VARIABLES: [(&str, &str); 13] = [
 
 /// These choose the store. They may be meant for an agent's program, which shares our environment,
 /// so they apply only to a URL that names neither a host nor a database.
-const LOCATION_VARIABLES: [(&str, &str); 6] = [
+const LOCATION_VARIABLES: [(&str, &str); 7] = [
     ("host", "PGHOST"),
     ("hostaddr", "PGHOSTADDR"),
     ("port", "PGPORT"),
     ("dbname", "PGDATABASE"),
     ("user", "PGUSER"),
     ("options", "PGOPTIONS"),
+    ("target_session_attrs", "PGTARGETSESSIONATTRS"),
 ];
 
 /// Values by name. No error quotes a value, since a mistyped URL can put a password in any of them.
@@ -71,6 +81,10 @@ impl Settings {
             settings.fill_from(&LOCATION_VARIABLES);
         }
         settings.fill_from(&VARIABLES);
+        // As in libpq, this older variable counts only where nothing else gives the mode.
+        if std::env::var("PGREQUIRESSL").is_ok_and(|value| value.starts_with('1')) {
+            settings.0.entry("sslmode".into()).or_insert("require".into());
+        }
         Ok(settings)
     }
 
@@ -87,21 +101,18 @@ impl Settings {
                 ("keepalives_retries", _) => ("keepalives_count", value),
                 other => other,
             };
-            let stored = settings.0.entry(name.into()).or_default();
-            // libpq keeps only the last of these, but release 1 made a list of them.
-            if matches!(name, "host" | "hostaddr" | "port") && !stored.is_empty() {
-                stored.push(b',');
-            } else {
-                stored.clear();
+            let earlier = settings.0.insert(name.into(), percent_decode_str(value).collect());
+            // libpq would keep only the last, and so leave out a server that was meant to be used.
+            if earlier.is_some() && matches!(name, "host" | "hostaddr" | "port") {
+                return Err(format!("{name} is repeated; write one list, as {name}=A,B").into());
             }
-            stored.extend(percent_decode_str(value));
         }
         Ok(settings)
     }
 
     fn fill_from(&mut self, variables: &[(&str, &str)]) {
         for &(name, variable) in variables {
-            if let Some(value) = std::env::var_os(variable) {
+            if let Some(value) = std::env::var_os(variable).filter(|value| !value.is_empty()) {
                 self.0.entry(name.into()).or_insert(value.into_vec());
             }
         }
@@ -141,7 +152,13 @@ impl Settings {
                 }
                 _ => "check its spelling, or leave it out",
             };
-            return Err(format!("the parameter {name:?} is not supported: {advice}").into());
+            let origin = match VARIABLES.iter().find(|(setting, _)| setting == name) {
+                Some((_, variable)) if std::env::var_os(variable).is_some() => {
+                    format!("; to keep {variable} from applying to a2ad, add `{name}=` to the URL")
+                }
+                _ => String::new(),
+            };
+            return Err(format!("the parameter {name:?} is not supported: {advice}{origin}").into());
         }
         Ok(())
     }
