@@ -44,9 +44,19 @@ pub(super) async fn run(upstream: &Upstream, turn: Turn) -> AgentResult {
         }
     }
 
-    let request = translate::request(&turn, &remote).await?;
-    let (first, said, rest) = match send_through_outage(upstream, &turn, &headers, &request).await?
+    let known_context = translate::known_context(&turn, &remote).await?;
+    let proposes_context = known_context.is_none() && !is_continued;
+    let mut request = translate::request(&turn, &remote, known_context).await?;
+    let mut opening = send_through_outage(upstream, &turn, &headers, &request).await?;
+    // Some upstreams take only the context ids that they issued. A refused message was not taken,
+    // so it can be sent again without ours.
+    if proposes_context
+        && matches!(opening, Err(UpstreamError::Refused(_) | UpstreamError::NotFound))
     {
+        request.message.get_or_insert_default().context_id.clear();
+        opening = send_through_outage(upstream, &turn, &headers, &request).await?;
+    }
+    let (first, said, rest) = match opening {
         Ok(Opening::Task(first, said, rest)) => (*first, said, rest),
         Ok(Opening::Reply(reply)) => {
             translate::remember_context(&turn, &reply.context_id);

@@ -13,18 +13,17 @@ use crate::{BoxError, Incoming};
 /// The key in a conversation's memory under which the upstream's id for it is kept.
 const REMOTE_CONTEXT: &str = "contextId";
 
-/// The request that continues `remote`, or that begins a task if it names none.
+/// The request that continues `remote`, or that begins a task if it names none. Without a
+/// `known_context`, it proposes an id for the conversation.
 pub(super) async fn request(
     turn: &Incoming,
     remote: &Remote,
+    known_context: Option<String>,
 ) -> Result<SendMessageRequest, BoxError> {
     let mut message = turn.message().clone();
     message.message_id = message_id(turn);
     message.task_id.clone_from(&remote.task_id);
-    message.context_id = match remote.context_id.is_empty() {
-        true => context_id(turn).await?,
-        false => remote.context_id.clone(),
-    };
+    message.context_id = known_context.unwrap_or_else(|| scoped(turn, &[]));
     // An id that is not the caller's must not reach the upstream, which sees only one caller.
     for ours in std::mem::take(&mut message.reference_task_ids) {
         message.reference_task_ids.extend(remote_id(turn, &ours).await?);
@@ -74,17 +73,23 @@ async fn remote_of(turn: &Incoming, task_id: &str) -> Result<Option<Remote>, Box
     Ok(turn.checkpoint_of(task_id).await?.and_then(|it| serde_json::from_value(it).ok()))
 }
 
-/// The id that the upstream knows the conversation by. It may have made up one of its own.
-async fn context_id(turn: &Incoming) -> Result<String, BoxError> {
+/// The id that the upstream has used for the conversation, if it has named one.
+pub(super) async fn known_context(
+    turn: &Incoming,
+    remote: &Remote,
+) -> Result<Option<String>, BoxError> {
+    if !remote.context_id.is_empty() {
+        return Ok(Some(remote.context_id.clone()));
+    }
     if let Some(id) = turn.memory().await?.get(REMOTE_CONTEXT).and_then(|id| id.as_str()) {
-        return Ok(id.into());
+        return Ok(Some(id.into()));
     }
     // A turn that is still running, or that was canceled, has saved no memory.
     let earlier = match turn.context_tasks(1).await?.first() {
         Some(task) => remote_of(turn, &task.id).await?.map(|remote| remote.context_id),
         None => None,
     };
-    Ok(earlier.filter(|id| !id.is_empty()).unwrap_or_else(|| scoped(turn, &[])))
+    Ok(earlier.filter(|id| !id.is_empty()))
 }
 
 pub(super) fn remember_context(turn: &Incoming, remote_context_id: &str) {

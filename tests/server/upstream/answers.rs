@@ -184,3 +184,27 @@ async fn adopted_input_modes_are_advertised_but_only_the_operators_are_enforced(
         "CONTENT_TYPE_NOT_SUPPORTED"
     );
 }
+
+#[tokio::test]
+async fn an_upstream_that_takes_only_its_own_context_ids_is_usable() {
+    for code in [-32602, -32001] {
+        let upstream = Mock::start(move |method, params| {
+            let context = params["message"]["contextId"].as_str();
+            match (method, context) {
+                ("SendStreamingMessage", None | Some("theirs")) => {
+                    events(&[opening(), status("COMPLETED")])
+                }
+                ("SendStreamingMessage", _) => page(200, error(code)),
+                _ => result(task("COMPLETED", &["done"])),
+            }
+        })
+        .await;
+        let (_front, client) = upstream.front().await;
+        let first = client.run("one").await;
+        let second = client.run(in_context(&first.context_id, "two")).await;
+        assert_eq!([first.state(), second.state()], [TaskState::Completed; 2]);
+        let sent = upstream.calls("SendStreamingMessage");
+        assert_eq!(sent.len(), 3);
+        assert_eq!(sent[2]["message"]["contextId"], "theirs");
+    }
+}
