@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt};
 use http::{HeaderName, HeaderValue, header};
 use http_body::Frame;
+use http_body_util::Full;
 use serde_json::Value as Json;
 use tokio::time::timeout;
 
@@ -18,6 +20,13 @@ use crate::service::{EventStream, StreamItem};
 /// How long a stream may be silent. The Python SDK's client gives up after five seconds by default.
 pub(super) const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
+/// No blank line follows the comment, since the Python SDK of 0.3 would make an empty event of that.
+const COMMENT: &[u8] = b": keep-alive\n";
+
+/// JSON allows these characters in a string, but some clients end a line at each of them.
+const LINE_BREAKS: [(&str, &str); 3] =
+    [("\u{85}", r"\u0085"), ("\u{2028}", r"\u2028"), ("\u{2029}", r"\u2029")];
+
 /// Streams `events` as the response. `failure` gives the JSON of an error.
 pub(super) fn respond(
     outgoing: &Outgoing,
@@ -27,10 +36,11 @@ pub(super) fn respond(
     failure: impl Fn(&Error) -> Json + Send + Sync + 'static,
 ) -> Response {
     let frames = async_stream::try_stream! {
+        let mut escaper = Escaper::default();
         let mut open = true;
         while open {
             let mut next = timeout(KEEP_ALIVE, events.next()).await.ok();
-            let mut out = if next.is_none() { b": keep-alive\n\n".to_vec() } else { Vec::new() };
+            let mut out = if next.is_none() { COMMENT.to_vec() } else { Vec::new() };
             while let Some(item) = next.take() {
                 let start = out.len();
                 let printed = match item {
@@ -43,9 +53,9 @@ pub(super) fn respond(
                 match printed {
                     Ok(rest) => {
                         if let Some(rest) = rest {
-                            yield Frame::data(std::mem::take(&mut out).into());
+                            yield Frame::data(escaper.escape(std::mem::take(&mut out)));
                             for await piece in rest {
-                                yield Frame::data(piece?.into());
+                                yield Frame::data(escaper.escape(piece?));
                             }
                         }
                         out.extend(b"\n\n");
@@ -58,7 +68,7 @@ pub(super) fn respond(
                     }
                 }
             }
-            yield Frame::data(out.into());
+            yield Frame::data(escaper.escape(out));
         }
     };
     with_headers(Response::new(outgoing.events(frames, reserved)))
@@ -66,7 +76,44 @@ pub(super) fn respond(
 
 /// A stream that holds only an error.
 pub(super) fn refuse(failure: &Json) -> Response {
-    with_headers(Response::new(tonic::body::Body::new(event_of(failure))))
+    let event = Escaper::default().escape(event_of(failure).into());
+    with_headers(Response::new(tonic::body::Body::new(Full::new(event))))
+}
+
+/// Escapes the [`LINE_BREAKS`] in text that comes in pieces.
+#[derive(Default)]
+struct Escaper {
+    /// The end of the last piece, if that may be the start of such a character.
+    held: Vec<u8>,
+}
+
+impl Escaper {
+    fn escape(&mut self, mut piece: Vec<u8>) -> Bytes {
+        if self.held.is_empty() && piece.is_ascii() {
+            return piece.into();
+        }
+        piece.splice(..0, self.held.drain(..));
+        let mut out = Vec::with_capacity(piece.len());
+        let mut rest = &piece[..];
+        // Each of the characters starts with one of these two bytes.
+        while let Some(at) = rest.iter().position(|byte| matches!(byte, 0xC2 | 0xE2)) {
+            out.extend_from_slice(&rest[..at]);
+            rest = &rest[at..];
+            if let Some((raw, escaped)) =
+                LINE_BREAKS.iter().find(|(raw, _)| rest.starts_with(raw.as_bytes()))
+            {
+                out.extend_from_slice(escaped.as_bytes());
+                rest = &rest[raw.len()..];
+            } else if LINE_BREAKS.iter().any(|(raw, _)| raw.as_bytes().starts_with(rest)) {
+                self.held = std::mem::take(&mut rest).to_vec();
+            } else {
+                out.push(rest[0]);
+                rest = &rest[1..];
+            }
+        }
+        out.extend_from_slice(rest);
+        out.into()
+    }
 }
 
 fn event_of(failure: &Json) -> String {
@@ -91,6 +138,16 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn line_breaks_are_escaped_wherever_the_pieces_are_cut() {
+        let text = "a\u{85}£…\u{2028}\u{2029}€\n".as_bytes();
+        for size in 1..=text.len() {
+            let mut escaper = Escaper::default();
+            let out: Vec<u8> = text.chunks(size).flat_map(|it| escaper.escape(it.into())).collect();
+            assert_eq!(String::from_utf8(out).unwrap(), "a\\u0085£…\\u2028\\u2029€\n");
+        }
+    }
+
     #[tokio::test(start_paused = true)]
     async fn a_quiet_stream_sends_comments() {
         let budget = crate::budget::Budget::new(1 << 20);
@@ -100,10 +157,7 @@ mod tests {
             respond(&outgoing, reserved, events, Printer::default(), |_| Json::Null).into_body();
         let started = tokio::time::Instant::now();
         for beat in 1..=2 {
-            assert_eq!(
-                body.frame().await.unwrap().unwrap().into_data().unwrap(),
-                ": keep-alive\n\n"
-            );
+            assert_eq!(body.frame().await.unwrap().unwrap().into_data().unwrap(), ": keep-alive\n");
             assert_eq!(started.elapsed(), KEEP_ALIVE * beat);
         }
     }

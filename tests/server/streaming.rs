@@ -174,9 +174,24 @@ async fn a_stream_over_http_sends_comments_even_before_its_agent_has_decided() {
     let body = json!({"message": Message::user("hi")}).to_string();
     let sent = http().post(server.url("/message:stream")).body(body).send();
     let mut response = within("the headers", sent).await.unwrap();
-    assert_eq!(within("a comment", response.chunk()).await.unwrap().unwrap(), ": keep-alive\n\n");
+    assert_eq!(within("a comment", response.chunk()).await.unwrap().unwrap(), ": keep-alive\n");
     std::fs::write(server.setup.path("go"), "").unwrap();
     assert!(response.text().await.unwrap().contains("TASK_STATE_COMPLETED"));
+}
+
+#[tokio::test]
+async fn characters_at_which_some_clients_end_a_line_are_escaped_in_small_and_large_events() {
+    let server = Daemon::start(&["--exec", "cat"]).await;
+    for count in [1, 50_000] {
+        let text = "a\u{85}\u{2028}\u{2029}é".repeat(count);
+        let body = json!({"message": Message::user(&*text)}).to_string();
+        let sent = http().post(server.url("/message:stream")).body(body).send().await.unwrap();
+        let events = sent.text().await.unwrap();
+        assert!(!events.contains(['\u{85}', '\u{2028}', '\u{2029}']));
+        assert!(events.contains(r"a\u0085\u2028\u2029é"));
+        let task = server.over(Binding::Rest).stream(&*text).await.unwrap().task().await;
+        assert!(history(&task) == [text]);
+    }
 }
 
 #[tokio::test]
