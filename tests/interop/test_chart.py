@@ -222,6 +222,13 @@ def test_values_that_could_not_start_are_refused_by_name(part, missing):
     assert f"{missing} must" in done.stderr
 
 
+def test_a_worker_is_not_process_1_and_a_long_migration_is_not_killed():
+    chart = render(**yaml.safe_load(WORKERS))
+    assert chart["workers"]["template"]["spec"]["shareProcessNamespace"] is True
+    probe = container_of(chart["Deployment"])["startupProbe"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] >= 24 * 3600
+
+
 def test_the_grace_period_outlasts_the_drain():
     pod = render(drainSeconds=300)["Deployment"]["template"]["spec"]
     assert {"name": "A2AD_DRAIN", "value": "300s"} in pod["containers"][0]["env"]

@@ -92,7 +92,9 @@ spec:
               port: 50051
               path: /healthz
             periodSeconds: 1
-            failureThreshold: 120
+            # A migration answers no probe and would start over if it were killed, so it gets a day.
+            # A start that cannot succeed exits by itself.
+            failureThreshold: 86400
           # Not the readiness check: restarting every replica would not bring a database back.
           livenessProbe:
             httpGet:

@@ -28,6 +28,8 @@ spec:
       annotations: {{ toJson $workers.podAnnotations }}
     spec:
       terminationGracePeriodSeconds: {{ int $workers.gracePeriodSeconds }}
+      # This keeps the worker from being process 1, which misses TERM until it has installed a handler.
+      shareProcessNamespace: true
       {{- include "a2ad.podSettings" . | nindent 6 }}
       containers:
         - name: worker
