@@ -9,6 +9,9 @@ pub(crate) use self::otel::record_failure;
 const PARENT: &str = "traceparent";
 const STATE: &str = "tracestate";
 
+/// How much of `tracestate` the standard asks to be passed on.
+const STATE_BYTES: usize = 512;
+
 /// The two trace headers; both empty outside a trace. Stored with turns and webhooks.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Trace {
@@ -21,12 +24,13 @@ pub(crate) struct Trace {
 impl Trace {
     /// A malformed context is dropped, as the standard asks.
     pub(crate) fn from_headers(headers: &HeaderMap) -> Self {
-        let header = |name| headers.get(name).and_then(|value| value.to_str().ok());
-        let Some(parent) = header(PARENT).filter(|parent| is_well_formed(parent)) else {
-            return Self::default();
-        };
-        let state = header(STATE).filter(|state| state.len() <= 512).unwrap_or_default();
-        Self { parent: parent.into(), state: state.into() }
+        let mut parents = headers.get_all(PARENT).iter().map(|value| value.to_str());
+        match (parents.next(), parents.next()) {
+            (Some(Ok(parent)), None) if is_well_formed(parent) => {
+                Self { parent: parent.into(), state: joined_state(headers) }
+            }
+            _ => Self::default(),
+        }
     }
 
     pub(crate) fn headers(&self) -> impl Iterator<Item = (&'static str, &str)> {
@@ -43,6 +47,19 @@ impl Trace {
         let _ = span;
         self.clone()
     }
+}
+
+/// The entries of all `tracestate` headers as one list, without those that no longer fit.
+fn joined_state(headers: &HeaderMap) -> String {
+    let lists = headers.get_all(STATE).iter().filter_map(|value| value.to_str().ok());
+    let mut state = String::new();
+    for entry in lists.flat_map(|list| list.split(',')).map(str::trim) {
+        let separator = if state.is_empty() { "" } else { "," };
+        if !entry.is_empty() && state.len() + separator.len() + entry.len() <= STATE_BYTES {
+            state.extend([separator, entry]);
+        }
+    }
+    state
 }
 
 fn is_well_formed(parent: &str) -> bool {

@@ -9,7 +9,9 @@ use std::time::Duration;
 use a2ad::BoxError;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use opentelemetry_http::{Bytes, HttpClient, HttpError, Request, Response};
-use opentelemetry_otlp::{OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, WithHttpConfig, WithTonicConfig};
+use opentelemetry_otlp::{
+    OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, Protocol, WithExportConfig, WithHttpConfig, WithTonicConfig,
+};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::{OTelSdkError, OTelSdkResult};
 use opentelemetry_sdk::trace::{SpanData, SpanExporter};
@@ -19,6 +21,9 @@ use super::error_line;
 
 /// Failed exports are logged no more often than this.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Stands for a timeout of zero, which the specification reads as no limit.
+const NO_LIMIT: Duration = Duration::from_millis(i32::MAX as u64);
 
 /// The value of `OTEL_EXPORTER_OTLP_TRACES_NAME`, or else of `OTEL_EXPORTER_OTLP_NAME`.
 pub(super) fn setting(name: &str) -> Option<String> {
@@ -30,12 +35,18 @@ pub(super) fn setting(name: &str) -> Option<String> {
 pub(super) struct Exporter(opentelemetry_otlp::SpanExporter);
 
 impl Exporter {
-    pub(super) fn from_env() -> Result<Self, BoxError> {
+    /// Adds a warning to `ignored` for each value that it cannot use.
+    pub(super) fn from_env(ignored: &mut Vec<String>) -> Result<Self, BoxError> {
         let lowercase = |name| setting(name).map(|value| value.to_lowercase());
         let is_grpc = match lowercase("PROTOCOL").as_deref() {
             Some("grpc") => true,
             None | Some("http/protobuf") => false,
-            _ => return Err("OTEL_EXPORTER_OTLP_PROTOCOL must be grpc or http/protobuf".into()),
+            Some(other) => {
+                ignored.push(format!(
+                    "OTEL_EXPORTER_OTLP_PROTOCOL is {other:?}, which a2ad lacks, so it uses http/protobuf"
+                ));
+                false
+            }
         };
         let uses_tls = lowercase("ENDPOINT").is_some_and(|url| match url.split_once("://") {
             Some((scheme, _)) => scheme == "https",
@@ -43,17 +54,28 @@ impl Exporter {
         });
         let tls = uses_tls.then(tls_from_env).transpose()?;
         let timeout = setting("TIMEOUT").and_then(|milliseconds| milliseconds.parse().ok());
-        let timeout = timeout.map_or(OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, Duration::from_millis);
+        let timeout = match timeout {
+            None => OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT,
+            Some(0) => NO_LIMIT,
+            Some(milliseconds) => Duration::from_millis(milliseconds).min(NO_LIMIT),
+        };
 
         let builder = opentelemetry_otlp::SpanExporter::builder();
         let built = match (is_grpc, tls) {
-            (true, None) => builder.with_tonic().build(),
+            (true, None) => {
+                builder.with_tonic().with_protocol(Protocol::Grpc).with_timeout(timeout).build()
+            }
             (true, Some(tls)) => {
-                builder.with_tonic().with_tls_config(tls.for_grpc().timeout(timeout)).build()
+                let builder = builder.with_tonic().with_protocol(Protocol::Grpc);
+                builder
+                    .with_timeout(timeout)
+                    .with_tls_config(tls.for_grpc().timeout(timeout))
+                    .build()
             }
             (false, tls) => {
                 let client = Client::new(tls, timeout).map_err(|cause| setup_error(&cause))?;
-                builder.with_http().with_http_client(client).build()
+                let builder = builder.with_http().with_protocol(Protocol::HttpBinary);
+                builder.with_timeout(timeout).with_http_client(client).build()
             }
         };
         Ok(Self(built.map_err(|cause| setup_error(&cause))?))

@@ -46,13 +46,17 @@ impl Telemetry {
             .from_env_lossy()
             // A warning names its task and caller however quiet the log is.
             .or(our_spans(Level::INFO));
-        let provider = tracer_provider()?;
+        let mut ignored = Vec::new();
+        let provider = tracer_provider(&mut ignored)?;
         // Spans alone: an event may quote what a program wrote.
         let ours = our_spans(Level::DEBUG);
         let traces = provider.as_ref().map(|it| {
             tracing_opentelemetry::layer().with_tracer(it.tracer("a2ad")).with_filter(ours)
         });
         tracing_subscriber::registry().with(log.with_filter(level)).with(traces).try_init()?;
+        for warning in ignored {
+            tracing::warn!("{warning}");
+        }
 
         if let Some(address) = settings.metrics_listen.map(super::address::bindable) {
             PrometheusBuilder::new()
@@ -74,24 +78,34 @@ impl Telemetry {
     }
 }
 
-/// Traces are on only when the standard variables ask for an exporter.
-fn tracer_provider() -> Result<Option<SdkTracerProvider>, BoxError> {
+/// Traces are on only when the standard variables ask for an exporter. Agents' programs share those
+/// variables, so a value that a2ad cannot use only adds a warning to `ignored`.
+fn tracer_provider(ignored: &mut Vec<String>) -> Result<Option<SdkTracerProvider>, BoxError> {
     let variable = |name: &str| {
         env::var(format!("OTEL_{name}"))
             .ok()
             .filter(|it| !it.is_empty())
             .map(|it| it.to_lowercase())
     };
-    let wanted = match variable("TRACES_EXPORTER").as_deref() {
-        None => otlp::setting("ENDPOINT").is_some(),
-        Some("otlp") => true,
-        Some("none") => false,
-        Some(_) => return Err("OTEL_TRACES_EXPORTER must be otlp or none".into()),
-    };
-    if !wanted || variable("SDK_DISABLED").as_deref() == Some("true") {
+    if variable("SDK_DISABLED").as_deref() == Some("true") {
         return Ok(None);
     }
-    let exporter = otlp::Exporter::from_env()?;
+    let exporters = variable("TRACES_EXPORTER").unwrap_or_default();
+    let exporters = exporters.split(',').map(str::trim).filter(|name| !name.is_empty());
+    let (known, unknown): (Vec<_>, Vec<_>) =
+        exporters.partition(|name| ["otlp", "none"].contains(name));
+    for name in unknown {
+        ignored.push(format!("OTEL_TRACES_EXPORTER names {name:?}, but a2ad has only otlp"));
+    }
+    let is_wanted = if known.is_empty() {
+        otlp::setting("ENDPOINT").is_some()
+    } else {
+        known.contains(&"otlp")
+    };
+    if !is_wanted {
+        return Ok(None);
+    }
+    let exporter = otlp::Exporter::from_env(ignored)?;
     let named = variable("SERVICE_NAME").is_some()
         || variable("RESOURCE_ATTRIBUTES").is_some_and(|it| it.contains("service.name="));
     let resource =

@@ -146,3 +146,44 @@ async fn a_traceparent_reaches_the_program_the_upstream_and_webhooks_without_an_
         assert_eq!(output(&client.header("traceparent", "00-malformed").run("hi").await), " ");
     }
 }
+
+#[tokio::test]
+async fn several_tracestate_headers_are_joined_and_a_long_one_keeps_the_entries_that_fit() {
+    let server = Daemon::start(&["--exec", r#"printf '[%s]' "$TRACESTATE""#]).await;
+    let long = format!("long={},c=3", "x".repeat(600));
+    let sent = http()
+        .post(server.url("/message:send"))
+        .header("traceparent", "00-0123456789abcdef0123456789abcdef-0123456789abcdef-01")
+        .header("tracestate", "a=1")
+        .header("tracestate", "b=2")
+        .header("tracestate", long)
+        .body(json!({"message": Message::user("hi")}).to_string());
+    assert_has(&sent.send().await.unwrap().text().await.unwrap(), "[a=1,b=2,c=3]");
+}
+
+#[tokio::test]
+async fn otel_variables_that_are_meant_for_the_agent_stop_neither_the_server_nor_its_spans() {
+    let setup = Setup::new(&[]).env("OTEL_TRACES_EXPORTER", "console");
+    assert_has(&setup.start().await.logged("OTEL_TRACES_EXPORTER").await, "WARN");
+    let disabled = Setup::new(&[]).env("OTEL_TRACES_EXPORTER", "console");
+    let log = disabled.env("OTEL_SDK_DISABLED", "true").start().await.setup.log();
+    assert!(!log.contains("OTEL"), "{log}");
+
+    for (name, value) in [
+        ("OTEL_TRACES_EXPORTER", "otlp, console"),
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "0"),
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json"),
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip"),
+    ] {
+        let mut collector = Receiver::start().await;
+        let setup = Setup::new(&[])
+            .env("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url(""))
+            .env("OTEL_BSP_SCHEDULE_DELAY", "10")
+            .env(name, value);
+        let server = setup.start().await;
+        server.client().run("hi").await;
+        let export = collector.next().await;
+        assert_eq!(export.header("content-type"), Some("application/x-protobuf"), "{name}");
+        assert_eq!(export.header("content-encoding").is_some(), value == "gzip", "{name}");
+    }
+}
