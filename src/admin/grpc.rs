@@ -24,6 +24,7 @@ macro_rules! service {
                 request: Request<ReadEventsRequest>,
             ) -> Result<Response<Self::ReadEventsStream>, Status> {
                 let events = self.0.read_events(&self.1, request.into_inner()).await?;
+                let events = self.0.handler.stream_while_allowed(&self.1.access, events);
                 Ok(Response::new(events.map_err(Status::from).boxed()))
             }
 

@@ -17,7 +17,7 @@ use http::HeaderMap;
 
 pub(crate) use router::AdminRouter;
 
-use crate::auth::Peer;
+use crate::auth::{Access, Peer, is_listed};
 use crate::error::{Error, Kind, Result};
 use crate::proto::Timestamp;
 use crate::runtime::parse_task_id;
@@ -42,6 +42,7 @@ pub(crate) struct Admin {
 #[derive(Clone)]
 struct Operator {
     name: Arc<str>,
+    access: Access,
 }
 
 impl Admin {
@@ -60,12 +61,13 @@ impl Admin {
     /// The limit on a caller's rate does not apply, so that a busy caller's key still works here.
     async fn operator(&self, headers: &HeaderMap, peer: &Peer) -> Result<Operator> {
         let name = self.service().authenticator.identify(headers, peer).await?;
-        if self.needs_sign_in() && !self.operators.iter().any(|it| *it == *name) {
+        if self.needs_sign_in() && !is_listed(&self.operators, &name) {
             return Err(Kind::PermissionDenied.because(format!(
                 "{name} is not an operator; the server lists them with --operator"
             )));
         }
-        Ok(Operator { name })
+        let access = self.service().authenticator.access(&name, headers, peer);
+        Ok(Operator { name, access })
     }
 
     fn request_size_limit(&self) -> usize {

@@ -35,11 +35,7 @@ impl AllowedCallers {
     }
 
     pub(crate) fn check(&self, caller: &str) -> Result<()> {
-        let matches = |name: &String| match name.split_once(':') {
-            Some((scheme, "*")) => caller.split_once(':').is_some_and(|it| it.0 == scheme),
-            _ => name == caller,
-        };
-        if self.names.iter().any(matches) {
+        if super::is_listed(&self.names, caller) {
             Ok(())
         } else if !self.names.is_empty() {
             Err(Kind::PermissionDenied

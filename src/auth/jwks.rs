@@ -8,7 +8,6 @@ use jsonwebtoken::{AlgorithmFamily, DecodingKey, Header};
 use parking_lot::Mutex;
 use reqwest::redirect::{Action, Attempt, Policy};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 use url::Url;
@@ -32,6 +31,29 @@ pub(super) enum Source {
 pub(super) struct Keys(Vec<(Jwk, DecodingKey)>);
 
 impl Keys {
+    /// Reads a key set. Keys of other kinds and for other uses are skipped. So are HMAC keys, since
+    /// anyone can sign with a published secret.
+    pub(super) fn parse(json: &[u8]) -> serde_json::Result<Self> {
+        #[derive(Deserialize)]
+        struct Published {
+            keys: Vec<serde_json::Value>,
+        }
+        let usable = |key| {
+            let jwk: Jwk = serde_json::from_value(key).ok()?;
+            let key = DecodingKey::from_jwk(&jwk)
+                .ok()
+                .filter(|key| key.family() != AlgorithmFamily::Hmac)?;
+            matches!(jwk.common.public_key_use, None | Some(PublicKeyUse::Signature))
+                .then_some((jwk, key))
+        };
+        let published: Published = serde_json::from_slice(json)?;
+        Ok(Self(published.keys.into_iter().filter_map(usable).collect()))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(super) fn fitting<'a>(
         &'a self,
         header: &'a Header,
@@ -139,33 +161,24 @@ impl Shared {
         struct Discovered {
             jwks_uri: String,
         }
-        #[derive(Deserialize)]
-        struct Published {
-            keys: Vec<serde_json::Value>,
-        }
         let url = match &self.source {
             Source::Jwks(url) => url.clone(),
             Source::Discovery(url) => {
-                self.get::<Discovered>(url.clone(), "discovery document").await?.jwks_uri.parse()?
+                let parse = |json: &[u8]| serde_json::from_slice::<Discovered>(json);
+                self.get(url.clone(), "discovery document", parse).await?.jwks_uri.parse()?
             }
         };
-        // A set may hold keys of other kinds and for other uses, which are skipped. So are HMAC
-        // keys, since anyone can sign with a published secret.
-        let usable = |key| {
-            let jwk: Jwk = serde_json::from_value(key).ok()?;
-            let key = DecodingKey::from_jwk(&jwk)
-                .ok()
-                .filter(|key| key.family() != AlgorithmFamily::Hmac)?;
-            matches!(jwk.common.public_key_use, None | Some(PublicKeyUse::Signature))
-                .then_some((jwk, key))
-        };
-        let published: Published = self.get(url, "key set").await?;
-        Ok(Keys(published.keys.into_iter().filter_map(usable).collect()))
+        self.get(url, "key set", Keys::parse).await
     }
 
-    async fn get<T: DeserializeOwned>(&self, url: Url, what: &str) -> Result<T, BoxError> {
+    async fn get<T>(
+        &self,
+        url: Url,
+        what: &str,
+        parse: fn(&[u8]) -> serde_json::Result<T>,
+    ) -> Result<T, BoxError> {
         let body = self.client.get(url).send().await?.error_for_status()?.bytes().await?;
-        serde_json::from_slice(&body).map_err(|cause| {
+        parse(&body).map_err(|cause| {
             format!("the answer is no {what} ({cause}); set --jwks-url to the keys' own URL").into()
         })
     }

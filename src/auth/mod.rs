@@ -1,11 +1,13 @@
 //! Identifies callers. A caller's name starts with its scheme, so two schemes' names never collide.
 
+mod access;
 mod allowed;
 #[cfg(feature = "jwt")]
 mod jwks;
 #[cfg(feature = "jwt")]
 mod jwt;
 mod keys;
+mod names;
 mod proxy;
 mod refusal;
 
@@ -18,7 +20,12 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, header};
 
+pub(crate) use self::access::{Access, Credentials};
 pub(crate) use self::allowed::AllowedCallers;
+#[cfg(feature = "admin")]
+pub(crate) use self::names::strip_scheme;
+use self::names::{PREFIXES, is_usable};
+pub(crate) use self::names::{check_entry, is_listed};
 use self::refusal::{Refusal, Warnings};
 use crate::error::{BoxError, Error, Kind, Result, SetupError, chain};
 use crate::proto::security_scheme::Scheme as Declared;
@@ -27,7 +34,6 @@ use crate::proto::{
 };
 
 const API_KEY: &str = "x-api-key";
-const MAX_NAME_BYTES: usize = 512;
 
 /// The connection that a request came over.
 #[derive(Clone, Default)]
@@ -35,11 +41,13 @@ pub(crate) struct Peer {
     pub(crate) remote: Option<SocketAddr>,
     pub(crate) local: Option<SocketAddr>,
     pub(crate) tls: bool,
-    /// The name in a verified client certificate.
-    pub(crate) certificate: Option<String>,
+    /// Gives the name in a verified client certificate, for as long as its authority is trusted.
+    pub(crate) certificate: Option<CertificateName>,
     /// The connection limit, if this connection is past it.
     pub(crate) over_limit: Option<usize>,
 }
+
+pub(crate) type CertificateName = Arc<dyn Fn() -> Option<String> + Send + Sync>;
 
 type IdentifyFn =
     Box<dyn Fn(HeaderMap) -> BoxFuture<'static, Result<Option<String>, BoxError>> + Send + Sync>;
@@ -75,8 +83,19 @@ impl Auth {
     /// by OpenID Connect discovery. Callers are named `jwt:ISSUER#SUBJECT`.
     #[cfg(feature = "jwt")]
     pub fn jwt(issuer: &str, audience: &str, jwks_url: Option<&str>) -> Result<Self, SetupError> {
-        jwt::Issuer::new(issuer, audience, jwks_url)
-            .map(|issuer| Self(Scheme::Jwt(Box::new(issuer))))
+        let keys = jwt::KeySource::remote(issuer, jwks_url)?;
+        Ok(Self(Scheme::Jwt(Box::new(jwt::Issuer::new(issuer, audience, keys)?))))
+    }
+
+    /// As [`jwt`](Self::jwt), with the issuer's keys in a JWKS file, which is read again when it changes.
+    #[cfg(feature = "jwt")]
+    pub fn jwt_with_key_file(
+        issuer: &str,
+        audience: &str,
+        file: impl Into<PathBuf>,
+    ) -> Result<Self, SetupError> {
+        let keys = jwt::KeySource::file(file.into())?;
+        Ok(Self(Scheme::Jwt(Box::new(jwt::Issuer::new(issuer, audience, keys)?))))
     }
 
     /// The identity that a sidecar puts in `header`, believed only on connections from `peers`,
@@ -92,7 +111,7 @@ impl Auth {
 
     /// Your own check of a request's headers, shown in the card as `declared`. It gives the
     /// caller's name, or `None` if it knows no such caller; an error makes the call UNAVAILABLE.
-    /// Callers are named `custom:NAME`.
+    /// It is asked again every few seconds while a call lasts. Callers are named `custom:NAME`.
     pub fn custom<F>(
         declared: SecurityScheme,
         identify: impl Fn(HeaderMap) -> F + Send + Sync + 'static,
@@ -111,14 +130,6 @@ impl fmt::Debug for Auth {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "Auth({})", self.0.prefix())
     }
-}
-
-/// The prefix that each scheme gives to its callers' names.
-pub(crate) const PREFIXES: [&str; 5] = ["key", "jwt", "custom", "header", "cert"];
-
-/// What follows the scheme in a caller's name, or `None` if the name starts with no known scheme.
-pub(crate) fn strip_scheme(caller: &str) -> Option<&str> {
-    caller.split_once(':').filter(|(scheme, _)| PREFIXES.contains(scheme)).map(|(_, rest)| rest)
 }
 
 impl Scheme {
@@ -160,7 +171,7 @@ impl Scheme {
             },
             Self::Custom(_, identify) => named(identify(headers.clone()).await?),
             Self::Proxy(proxy) => proxy.identify(headers, peer),
-            Self::Certificate => named(peer.certificate.clone()),
+            Self::Certificate => named(peer.certificate.as_ref().and_then(|name| name())),
         })
     }
 
@@ -229,6 +240,16 @@ impl Authenticator {
         }
     }
 
+    /// The prefixes of the names that a server with these schemes gives to callers.
+    pub(crate) fn prefixes_of(auth: &[Auth], client_certificates: bool) -> Vec<&'static str> {
+        let certificate = client_certificates.then(|| Scheme::Certificate.prefix());
+        auth.iter().map(|auth| auth.0.prefix()).chain(certificate).collect()
+    }
+
+    pub(crate) fn prefixes(&self) -> Vec<&'static str> {
+        self.schemes.iter().map(Scheme::prefix).collect()
+    }
+
     pub(crate) fn new(auth: Vec<Auth>, client_certificates: bool) -> Self {
         let certificate = client_certificates.then_some(Scheme::Certificate);
         let mut schemes: Vec<_> = auth.into_iter().map(|auth| auth.0).chain(certificate).collect();
@@ -295,6 +316,27 @@ impl Authenticator {
         Err(unauthenticated())
     }
 
+    /// Keeps the credentials that have identified `caller`.
+    pub(crate) fn access(&self, caller: &Arc<str>, headers: &HeaderMap, peer: &Peer) -> Access {
+        if self.schemes.is_empty() {
+            return Access::default();
+        }
+        Access::new(caller.clone(), headers.clone(), peer.clone())
+    }
+
+    /// Whether credentials still name their caller. They do for as long as they cannot be checked.
+    pub(crate) async fn still_accepts(&self, credentials: &Credentials) -> bool {
+        let Credentials { caller, headers, peer, .. } = credentials;
+        #[cfg(feature = "jwt")]
+        if caller.starts_with("jwt:") && bearer(headers).is_some_and(jwt::has_expired) {
+            return false;
+        }
+        match self.identify(headers, peer).await {
+            Ok(named) => named == *caller,
+            Err(error) => error.kind == Kind::Unavailable,
+        }
+    }
+
     /// Why no scheme took the request's credentials for its own, if it has any.
     fn unrecognized(&self, headers: &HeaderMap) -> Option<&'static str> {
         if bearer(headers).is_some() && self.schemes.iter().any(Scheme::reads_tokens) {
@@ -308,8 +350,4 @@ impl Authenticator {
 fn unauthenticated() -> Error {
     Kind::Unauthenticated
         .because("missing or bad credentials; the agent card lists the accepted kinds")
-}
-
-fn is_usable(name: &str) -> bool {
-    (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
 }

@@ -2,7 +2,7 @@
 
 use std::hash::Hash;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use a2ad::agents::{Demo, Program, Upstream, Workers};
@@ -123,7 +123,7 @@ impl AgentSettings {
         let mut agent = self.kind(tenant)?.revision(self.revision(tenant)?);
         agent = agent.tenant(tenant).card(self.card()?);
         if let Some(file) = &self.extended_card {
-            agent = agent.extended_card(read_card(file)?);
+            agent = agent.extended_card(super::card::read(file)?);
         }
         pass!(agent, self, concurrency, queue, timeout, max_attempts, join_text);
         pass!(agent, self, input_history, input_artifacts);
@@ -235,7 +235,7 @@ impl AgentSettings {
                 *field = given.into();
             }
         }
-        let mut card = self.card.as_deref().map(read_card).transpose()?.unwrap_or_default();
+        let mut card = self.card.as_deref().map(super::card::read).transpose()?.unwrap_or_default();
         card.name = self.name.clone().unwrap_or(card.name);
         card.description = self.description.clone().unwrap_or(card.description);
         card.version = self.agent_version.clone().unwrap_or(card.version);
@@ -259,9 +259,4 @@ pub(super) fn callers(list: &[String]) -> Vec<String> {
     let continues = |piece: &str| piece.split(':').next().is_some_and(|it| it.contains('='));
     let names = list.chunk_by(|_, next| continues(next));
     names.map(|pieces| pieces.join(",").trim().into()).collect()
-}
-
-fn read_card(file: &Path) -> Result<AgentCard, BoxError> {
-    Ok(a2ad::proto::from_json(read_text(file)?.as_bytes())
-        .map_err(|cause| format!("{}: {cause}", file.display()))?)
 }

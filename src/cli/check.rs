@@ -7,7 +7,11 @@ use a2ad::BoxError;
 use super::config::Config;
 
 pub(super) fn run(config: &Config, connect: bool) -> Result<(), BoxError> {
+    let warnings = super::variables::check()?;
     drop(config.builder()?);
+    for warning in warnings {
+        writeln!(io::stderr(), "a2ad: {warning}")?;
+    }
     writeln!(io::stdout(), "The settings are valid.")?;
     if !connect {
         return Ok(());

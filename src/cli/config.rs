@@ -31,11 +31,10 @@ pub(super) struct Config {
 
 /// Gives every setting of `serve` and `check` its `A2AD_*` variable.
 pub(super) fn command(cli: Command) -> Command {
-    let with_variable =
-        |flag: Arg| match flag.get_long().map(|name| name.to_uppercase().replace('-', "_")) {
-            Some(name) => flag.env(format!("A2AD_{name}")).hide_env(true),
-            None => flag,
-        };
+    let with_variable = |flag: Arg| match flag.get_long().map(super::variables::of_flag) {
+        Some(variable) => flag.env(variable).hide_env(true),
+        None => flag,
+    };
     let note = "Each option is also an environment variable (--max-attempts is A2AD_MAX_ATTEMPTS) and a config key.";
     let prepare = |command: Command| {
         command.mut_args(with_variable).args_override_self(true).after_help(note)

@@ -3,6 +3,7 @@
 mod address;
 mod admin;
 mod agent;
+mod card;
 mod check;
 mod client_tls;
 mod config;
@@ -14,6 +15,7 @@ mod settings;
 mod store;
 mod telemetry;
 mod values;
+mod variables;
 
 use std::fs;
 use std::io::{self, Write};

@@ -22,9 +22,13 @@ pub(super) fn run(file: Option<&Path>, given: &ArgMatches) -> Result<(), BoxErro
     let runtime = tokio::runtime::Runtime::new()?;
     // This comes before the file is read, so that a SIGHUP during the start waits for its end.
     let hangups = runtime.block_on(async { signal(SignalKind::hangup()) })?;
+    let warnings = super::variables::check()?;
     let config = Config::load(file, Some(given))?;
     let builder = config.builder()?;
     let telemetry = runtime.block_on(async { Telemetry::start(&config.settings) })?;
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
     let served = runtime.block_on(async {
         let (mut terminate, mut interrupt) =
             (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);

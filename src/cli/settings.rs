@@ -98,6 +98,9 @@ pub(super) struct Security {
     /// The issuer's keys [default: by OpenID Connect discovery]
     #[arg(long, value_name = "URL")]
     jwks_url: Option<String>,
+    /// A file of the issuer's keys, in place of fetching them
+    #[arg(long, value_name = "FILE")]
+    jwks_file: Option<PathBuf>,
     /// Serve TLS with this PEM certificate chain
     #[arg(long, value_name = "FILE")]
     pub(super) tls_cert: Option<PathBuf>,
@@ -229,8 +232,14 @@ impl Settings {
 impl Security {
     /// Whether any of its files can be read only once.
     pub(super) fn has_pipes(&self) -> bool {
-        let files =
-            [&self.api_keys, &self.tls_cert, &self.tls_key, &self.tls_client_ca, &self.signing_key];
+        let files = [
+            &self.api_keys,
+            &self.jwks_file,
+            &self.tls_cert,
+            &self.tls_key,
+            &self.tls_client_ca,
+            &self.signing_key,
+        ];
         files.into_iter().flatten().any(|file| file.exists() && !file.is_file() && !file.is_dir())
     }
 
@@ -246,11 +255,17 @@ impl Security {
         if let Some(file) = &self.api_keys {
             builder = builder.auth(Auth::api_keys(file)?);
         }
-        builder = match (&self.jwt_issuer, &self.jwt_audience, &self.jwks_url) {
-            (Some(issuer), Some(audience), jwks) => {
-                builder.auth(Auth::jwt(issuer, audience, jwks.as_deref())?)
+        builder = match (&self.jwt_issuer, &self.jwt_audience, &self.jwks_url, &self.jwks_file) {
+            (_, _, Some(_), Some(_)) => {
+                return Err("give --jwks-url or --jwks-file, not both".into());
             }
-            (None, None, None) => builder,
+            (Some(issuer), Some(audience), url, None) => {
+                builder.auth(Auth::jwt(issuer, audience, url.as_deref())?)
+            }
+            (Some(issuer), Some(audience), None, Some(file)) => {
+                builder.auth(Auth::jwt_with_key_file(issuer, audience, file)?)
+            }
+            (None, None, None, None) => builder,
             _ => return Err("tokens need both --jwt-issuer and --jwt-audience".into()),
         };
         builder = match (&self.trust_header, self.trust_peer.is_empty()) {

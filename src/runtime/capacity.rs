@@ -34,8 +34,9 @@ struct State {
     /// The agent's concurrency limit, which holds however many workers there are.
     limit: usize,
     worker_slots: usize,
+    /// How many of the workers' slots must not be borrowed, even while they are lent.
+    withheld: usize,
     needs_no_workers: bool,
-    size: usize,
     is_paused: bool,
     held: usize,
     /// How many of the held slots belong to turns that await a child.
@@ -91,19 +92,25 @@ impl Capacity {
         Arc::new(Self { state, running_gauge, queued_gauge })
     }
 
-    /// Says how many turns the agent's workers can hold.
+    #[cfg(test)]
     pub(crate) fn resize(&self, slots: usize) {
+        self.resize_withholding(slots, 0);
+    }
+
+    /// Says how many turns the agent's workers can hold, and how many loans are of no use because
+    /// the lender's worker takes no other turn.
+    pub(crate) fn resize_withholding(&self, slots: usize, withheld: usize) {
         self.update(|state| {
             state.worker_slots = slots;
-            state.set_size();
+            state.withheld = withheld;
         });
     }
 
     /// Turns beyond a lowered limit keep their slots.
     pub(crate) fn configure(&self, limit: usize, has_workers: bool) {
         self.update(|state| {
-            (state.limit, state.needs_no_workers) = (limit, !has_workers);
-            state.set_size();
+            state.limit = limit;
+            state.needs_no_workers = !has_workers;
         });
     }
 
@@ -193,23 +200,23 @@ impl Capacity {
 }
 
 impl State {
-    fn set_size(&mut self) {
-        let slots = if self.needs_no_workers { usize::MAX } else { self.worker_slots };
-        self.size = slots.min(self.limit);
-    }
-
     fn queued_turns(&self) -> usize {
         let placeholders = self.lines[Source::Accepted as usize].len_of(NO_CALLER);
         self.lines.iter().map(|line| line.len).sum::<usize>() - placeholders
     }
 
     fn usable(&self, borrowed: usize) -> usize {
-        if self.is_paused { 0 } else { self.size.saturating_add(borrowed) }
+        if self.is_paused {
+            return 0;
+        }
+        let slots = if self.needs_no_workers { usize::MAX } else { self.worker_slots };
+        let on_workers = slots.saturating_add(borrowed.saturating_sub(self.withheld));
+        on_workers.min(self.limit.saturating_add(borrowed))
     }
 
     fn has_room(&self, source: Source) -> bool {
-        let borrowable = if source == Source::Accepted { self.lent } else { 0 };
-        !self.is_paused && self.held.saturating_sub(borrowable) < self.size
+        let borrowable = if source == Source::Accepted { self.lent.min(self.held) } else { 0 };
+        self.held < self.usable(borrowable)
     }
 
     fn try_take(&mut self, source: Source) -> bool {

@@ -8,7 +8,7 @@ use tokio::net::TcpListener;
 use super::listener::Routes;
 use super::{Builder, Server};
 use crate::admin::{Admin, AdminRouter};
-use crate::auth::strip_scheme;
+use crate::auth::{check_entry, strip_scheme};
 use crate::error::SetupError;
 use crate::status::StatusReporter;
 use crate::transport::{BrowserPolicy, RequestHandler};
@@ -49,9 +49,12 @@ impl Server {
 }
 
 impl AdminSettings {
-    pub(super) fn check(&self, is_anonymous: bool) -> Result<(), SetupError> {
-        let is_whole =
-            |name: &&String| strip_scheme(name).is_some_and(|it| !["", "*"].contains(&it));
+    pub(super) fn check(&self, schemes: &[&str]) -> Result<(), SetupError> {
+        let is_anonymous = schemes.is_empty();
+        let check_operator = |name: &String| match strip_scheme(name) {
+            Some("*") => Err(format!("the operator {name:?} must be one caller, as in key:root")),
+            _ => check_entry(name, schemes).map_err(|problem| format!("operator: {problem}")),
+        };
         let is_local = self.address.map(|it| it.ip().to_canonical().is_loopback());
         let problem = match (is_local, is_anonymous, self.operators.is_empty()) {
             (None, _, true) | (Some(true), true, true) => return Ok(()),
@@ -67,11 +70,9 @@ impl AdminSettings {
             (Some(_), false, true) => {
                 "admin-listen needs at least one operator, as in --operator key:root".into()
             }
-            (Some(_), false, false) => match self.operators.iter().find(|name| !is_whole(name)) {
-                Some(name) => format!(
-                    "the operator {name:?} must be one caller with its scheme, as in key:root"
-                ),
-                None => return Ok(()),
+            (Some(_), false, false) => match self.operators.iter().try_for_each(check_operator) {
+                Err(problem) => problem,
+                Ok(()) => return Ok(()),
             },
         };
         Err(SetupError::new(problem))

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::auth::{PREFIXES, strip_scheme};
+use crate::auth::check_entry;
 use crate::error::SetupError;
 use crate::proto::AgentCard;
 use crate::runtime::{Agent, DynAgent, Rules};
@@ -161,7 +161,9 @@ impl AgentConfig {
         Self { workers: Some(host), ..self }
     }
 
-    pub(super) fn check(&self, anonymous: bool, agents: &[Self]) -> Result<(), SetupError> {
+    /// `schemes` has the prefixes of the names that the server gives to callers.
+    pub(super) fn check(&self, schemes: &[&str], agents: &[Self]) -> Result<(), SetupError> {
+        let anonymous = schemes.is_empty();
         let name = &self.tenant;
         let workers = self.workers.iter().flat_map(|host| host.allowed());
         let workers = Vec::from_iter(workers.filter(|it| !(anonymous && *it == "anonymous")));
@@ -180,13 +182,10 @@ impl AgentConfig {
             "it is limited to named callers, but the server has no authentication".into()
         } else if anonymous && !workers.is_empty() {
             "the server has no authentication, so allow-worker can only be `anonymous`".into()
-        } else if let Some(caller) =
-            self.callers.iter().chain(workers).find(|caller| strip_scheme(caller).is_none())
+        } else if let Err(problem) =
+            self.callers.iter().chain(workers).try_for_each(|entry| check_entry(entry, schemes))
         {
-            format!(
-                "the caller {caller:?} must start with its scheme ({}), as in key:alice",
-                PREFIXES.join(", ")
-            )
+            problem
         } else {
             return Ok(());
         };

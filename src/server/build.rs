@@ -174,10 +174,10 @@ impl Builder {
         }
     }
 
-    pub(super) fn check_agents(&self, is_anonymous: bool) -> Result<(), SetupError> {
+    pub(super) fn check_agents(&self, schemes: &[&str]) -> Result<(), SetupError> {
         let mut names = HashSet::new();
         for agent in &self.agents {
-            agent.check(is_anonymous, &self.agents)?;
+            agent.check(schemes, &self.agents)?;
             require(
                 names.insert(&agent.tenant),
                 &format!("two agents have the tenant name {:?}", agent.tenant),
@@ -187,10 +187,11 @@ impl Builder {
     }
 
     fn parse(&self) -> Result<(Option<Url>, Allowlist, BrowserPolicy), SetupError> {
-        self.check_agents(self.is_anonymous())?;
+        let schemes = Authenticator::prefixes_of(&self.auth, self.takes_certificates());
+        self.check_agents(&schemes)?;
         Authenticator::check(&self.auth)?;
         #[cfg(feature = "admin")]
-        self.admin.check(self.is_anonymous())?;
+        self.admin.check(&schemes)?;
         self.check_numbers()?;
         let public_url = self.public_url.as_deref().map(public_url).transpose()?;
         let browsers = BrowserPolicy::new(&self.origins, public_url.as_ref())?;

@@ -134,7 +134,7 @@ impl ListenSettings {
             // The future is boxed, so that plain connections do not pay for the size of the TLS
             // state.
             let secure = async {
-                match timeout(self.read_timeout, tls.accept(socket))
+                match timeout(self.read_timeout, tls.accept(socket, leaving.clone()))
                     .await
                     .unwrap_or_else(|late| Err(late.into()))
                 {

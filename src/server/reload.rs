@@ -13,13 +13,14 @@ use crate::error::SetupError;
 #[derive(Clone)]
 pub struct Reloader {
     agents: Weak<Mutex<AgentSet>>,
-    is_anonymous: bool,
+    schemes: Vec<&'static str>,
 }
 
 impl Server {
     /// A handle that reloads this server. It does not keep the server alive.
     pub fn reloader(&self) -> Reloader {
-        Reloader { agents: Arc::downgrade(&self.agents), is_anonymous: self.listening.anonymous }
+        let schemes = self.handler.service.authenticator.prefixes();
+        Reloader { agents: Arc::downgrade(&self.agents), schemes }
     }
 }
 
@@ -32,7 +33,7 @@ impl Reloader {
     /// [revision](crate::AgentConfig::revision) is the same, and local workers are kept if their command
     /// and number are. New local workers must connect within 30 seconds.
     pub async fn reload(&self, settings: Builder) -> Result<(), SetupError> {
-        settings.check_agents(self.is_anonymous)?;
+        settings.check_agents(&self.schemes)?;
         settings.check_numbers()?;
         let stopping = || SetupError::new("the server is stopping");
         let agents = self.agents.upgrade().ok_or_else(stopping)?;

@@ -4,23 +4,33 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
+use tokio_util::sync::CancellationToken;
 use x509_parser::extensions::GeneralName;
 
+use crate::auth::CertificateName;
 use crate::error::{BoxError, SetupError};
 use crate::watched_files::WatchedFiles;
 
 /// The server's certificate and key, from PEM files that are read again when they change.
 #[derive(Clone)]
 pub struct Tls {
-    config: Arc<WatchedFiles<ServerConfig>>,
+    config: Arc<WatchedFiles<Loaded>>,
     mutual: bool,
+}
+
+/// What the files held at one time.
+struct Loaded {
+    config: Arc<ServerConfig>,
+    verifier: Arc<dyn ClientCertVerifier>,
 }
 
 impl Tls {
@@ -54,17 +64,58 @@ impl Tls {
         self.mutual
     }
 
+    /// `leaving` is canceled if the client's certificate is later found to be no longer trusted, so
+    /// that the client connects again with its next one.
     pub(super) async fn accept(
         &self,
         socket: TcpStream,
-    ) -> std::io::Result<(TlsStream<TcpStream>, Option<String>)> {
-        let stream = TlsAcceptor::from(self.config.current()).accept(socket).await?;
-        let name = stream.get_ref().1.peer_certificates().and_then(|chain| holder(chain.first()?));
-        Ok((stream, name))
+        leaving: CancellationToken,
+    ) -> std::io::Result<(TlsStream<TcpStream>, Option<CertificateName>)> {
+        let loaded = self.config.current();
+        let stream = TlsAcceptor::from(loaded.config.clone()).accept(socket).await?;
+        let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
+        let Some(name) = chain.first().and_then(holder) else { return Ok((stream, None)) };
+        let client = ClientCertificate {
+            name,
+            chain,
+            connected: UnixTime::now(),
+            files: self.config.clone(),
+            trusted_by: Mutex::new(loaded),
+            leaving,
+        };
+        Ok((stream, Some(Arc::new(move || client.name()))))
     }
 }
 
-fn configure(files: &[Vec<u8>]) -> Result<ServerConfig, BoxError> {
+/// The certificate that one connection began with.
+struct ClientCertificate {
+    name: String,
+    chain: Vec<CertificateDer<'static>>,
+    /// Its dates are judged as of this time, since a client cannot renew it within a connection.
+    connected: UnixTime,
+    files: Arc<WatchedFiles<Loaded>>,
+    /// The latest files that it has been verified against.
+    trusted_by: Mutex<Arc<Loaded>>,
+    leaving: CancellationToken,
+}
+
+impl ClientCertificate {
+    fn name(&self) -> Option<String> {
+        let current = self.files.current();
+        let mut trusted_by = self.trusted_by.lock();
+        if !Arc::ptr_eq(&trusted_by, &current) {
+            let (own, issuers) = self.chain.split_first()?;
+            if current.verifier.verify_client_cert(own, issuers, self.connected).is_err() {
+                self.leaving.cancel();
+                return None;
+            }
+            *trusted_by = current;
+        }
+        Some(self.name.clone())
+    }
+}
+
+fn configure(files: &[Vec<u8>]) -> Result<Loaded, BoxError> {
     let [certificate, key, authorities @ ..] = files else {
         return Err("a certificate and a key are needed".into());
     };
@@ -89,14 +140,14 @@ fn configure(files: &[Vec<u8>]) -> Result<ServerConfig, BoxError> {
         PrivateKeyDer::from_pem_slice(key).map_err(|_| "the key file holds no PEM private key")?;
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
-        .with_client_cert_verifier(verifier)
+        .with_client_cert_verifier(verifier.clone())
         .with_single_cert(certificates(certificate, "certificate")?, key)
         .map_err(|error| match error {
             rustls::Error::InconsistentKeys(_) => "the key is not the certificate's".into(),
             other => BoxError::from(other),
         })?;
     config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-    Ok(config)
+    Ok(Loaded { config: Arc::new(config), verifier })
 }
 
 fn holder(certificate: &CertificateDer<'_>) -> Option<String> {

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use http::HeaderMap;
 
 use super::{Address, Service, Tenant};
-use crate::auth::Peer;
+use crate::auth::{Access, Credentials, Peer};
 use crate::error::{Error, Kind, Result};
 use crate::runtime::parse_task_id;
 use crate::store::{Head, Scope};
@@ -15,6 +15,7 @@ use crate::trace::Trace;
 pub(crate) struct Call {
     pub(crate) caller: Arc<str>,
     pub(crate) options: CallOptions,
+    pub(crate) access: Access,
     active_extensions: OnceLock<Vec<String>>,
 }
 
@@ -32,7 +33,7 @@ pub(crate) struct CallOptions {
 
 impl Call {
     pub(crate) fn new(caller: Arc<str>, options: CallOptions) -> Self {
-        Self { caller, options, active_extensions: OnceLock::new() }
+        Self { caller, options, access: Access::default(), active_extensions: OnceLock::new() }
     }
 
     /// The requested extensions that the agent declares, once the call has reached one.
@@ -66,9 +67,23 @@ impl Service {
         Ok(caller)
     }
 
+    /// Checks that a call in progress would still be let in. One whose agent is removed goes on.
+    pub(crate) async fn check_again(&self, credentials: &Credentials) -> Result<()> {
+        if !self.authenticator.still_accepts(credentials).await {
+            return Err(Kind::Unauthenticated.because(
+                "the credentials have expired or been withdrawn; a task that they started goes on",
+            ));
+        }
+        match credentials.agent.get().and_then(|name| self.tenant(name).ok()) {
+            Some(tenant) => tenant.callers.check(&credentials.caller),
+            None => Ok(()),
+        }
+    }
+
     pub(super) async fn target(&self, call: &Call, tenant: &str) -> Result<Target> {
         let tenant = self.tenant(tenant)?;
         tenant.callers.check(&call.caller)?;
+        call.access.tie_to(&tenant.name);
         if !call.options.extensions.is_empty() {
             let declared = tenant.extension_uris().await.into_iter();
             let active = declared.filter(|uri| call.options.extensions.contains(uri)).collect();

@@ -79,13 +79,14 @@ impl GrpcService {
         let answer = {
             let work = pin!(async {
                 headers::check_version(&head, false, handler.service.serves_v0_3)?;
-                self.run(&call, operation, message, &mut reserved).await
+                let run = pin!(self.run(&call, operation, message, &mut reserved));
+                handler.while_allowed(&call.access, run).await?
             });
             offload_if(is_heavy, pin!(operation.observe(BINDING, span, work))).await
         };
         let mut response = answer.map_or_else(
             |error| Status::from(error).into_http(),
-            |answer| Response::new(self.body(answer, reserved)),
+            |answer| Response::new(self.body(&call, answer, reserved)),
         );
         let headers = response.headers_mut();
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
@@ -130,10 +131,11 @@ impl GrpcService {
         })
     }
 
-    fn body(&self, answer: Answer, mut reserved: Reservation) -> Body {
+    fn body(&self, call: &Call, answer: Answer, mut reserved: Reservation) -> Body {
         let (outgoing, mut out) = (&self.handler.outgoing, Rope::default());
         match answer {
             Answer::Stream(events) => {
+                let events = self.handler.stream_while_allowed(&call.access, events);
                 return outgoing.events(frames(events, reserved.another()), reserved);
             }
             Answer::Reply(reply) => add_reply(&mut out, reply, &mut reserved),

@@ -50,7 +50,7 @@ impl RequestHandler {
         };
         let (answer, extensions) = match opened.await {
             Ok((received, operation, params)) => {
-                self.dispatch("jsonrpc", head, received, operation, params).await
+                self.dispatch_while_allowed("jsonrpc", head, received, operation, params).await
             }
             Err(error) => (Err(error), None),
         };

@@ -1,6 +1,7 @@
 //! The three bindings on one port. They admit a request, decode it, call the service and encode.
 //! No rule about tasks lives here.
 
+mod access;
 mod body;
 mod browser;
 mod deadline;
@@ -86,7 +87,8 @@ impl RequestHandler {
         let received = async {
             let caller = self.service.admit(&head.headers, peer).await?;
             let mut reserved = self.service.reader.budget.open(&caller);
-            let call = Call::new(caller, headers::call_options(head, peer));
+            let mut call = Call::new(caller, headers::call_options(head, peer));
+            call.access = self.service.authenticator.access(&call.caller, &head.headers, peer);
             let body = self.read(&mut body, framing, &mut reserved).await?;
             Ok(Received { call, body, reserved })
         };

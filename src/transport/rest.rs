@@ -85,7 +85,9 @@ impl RequestHandler {
         let resumes = received.call.options.resume_after.is_some();
         let (mut answer, extensions) =
             match self.params(head, &mut received, tenant, &resource).await {
-                Ok(params) => self.dispatch("rest", head, received, operation, params).await,
+                Ok(params) => {
+                    self.dispatch_while_allowed("rest", head, received, operation, params).await
+                }
                 Err(error) => (Err(error), None),
             };
         // A browser's EventSource reconnects whenever a stream ends, until it is answered with 204.

@@ -6,17 +6,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use http::HeaderMap;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tonic::codegen::BoxStream;
 use tonic::{Status, Streaming, async_trait};
 use tower::Service as _;
 
 use super::{Request, RequestHandler, Response};
-use crate::auth::Peer;
-use crate::error::{Kind, SetupError};
+use crate::auth::{Peer, is_listed};
+use crate::error::SetupError;
 use crate::proto::worker::worker_service_server::{WorkerService, WorkerServiceServer};
 use crate::proto::worker::{FromServer, FromWorker, Hello};
 use crate::runtime::Capacity;
@@ -24,10 +23,9 @@ use crate::runtime::Capacity;
 /// How much larger than one event a worker's batch may be.
 const BATCH_ALLOWANCE: usize = 1 << 20;
 const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
-/// How often a connected worker's credentials are checked again.
-const RECHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Completes when a worker is to get no more turns, with how its stream ends once it has finished those it has.
+/// An error means that its access is withdrawn.
 pub(crate) type Revoked = BoxFuture<'static, Result<(), Status>>;
 
 /// An agent whose turns are run by workers.
@@ -137,7 +135,8 @@ impl RequestHandler {
         if !self.workers.borrow().values().any(|host| allows(&**host, &caller)) {
             return logged(not_allowed(&caller)).into_http();
         }
-        let (handler, headers, peer) = (self.clone(), request.headers().clone(), peer.clone());
+        let handler = self.clone();
+        let access = self.service.authenticator.access(&caller, request.headers(), peer);
         let accept = move |worker: NewWorker| {
             let agent = &worker.hello.agent;
             let host = handler.workers.borrow().get(agent).cloned();
@@ -151,14 +150,16 @@ impl RequestHandler {
             if !allows(&*host, &caller) {
                 return Err(not_allowed(&caller));
             }
-            let expired = handler.clone().expired(headers.clone(), peer.clone(), caller.clone());
-            let (mut hosts, agent, caller) =
-                (handler.workers.subscribe(), agent.clone(), caller.clone());
+            let handler = handler.clone();
+            let access = access.clone();
+            let agent = agent.clone();
+            let caller = caller.clone();
             let revoked = async move {
+                let mut hosts = handler.workers.subscribe();
                 let unlisted =
                     hosts.wait_for(|all| !all.get(&agent).is_some_and(|it| allows(&**it, &caller)));
                 Err(tokio::select! {
-                    () = expired => Status::unauthenticated("the worker's credentials are no longer valid"),
+                    _ = handler.withdrawn(&access) => Status::unauthenticated("the worker's credentials are no longer valid"),
                     // The worker may connect again, since another replica may still take it.
                     _ = unlisted => Status::unavailable("the agent no longer takes this worker here"),
                 })
@@ -167,22 +168,10 @@ impl RequestHandler {
         };
         serve_worker(request, self.size_limit, move |worker| accept(worker).map_err(logged)).await
     }
-
-    /// Completes once these credentials no longer name `caller`.
-    async fn expired(self: Arc<Self>, headers: HeaderMap, peer: Peer, caller: Arc<str>) {
-        loop {
-            sleep(RECHECK_INTERVAL).await;
-            match self.service.authenticator.identify(&headers, &peer).await {
-                Ok(named) if named == caller => {}
-                Err(error) if error.kind == Kind::Unavailable => {}
-                _ => return,
-            }
-        }
-    }
 }
 
 fn allows(host: &dyn WorkerHost, caller: &str) -> bool {
-    host.allowed().iter().any(|it| it == caller)
+    is_listed(host.allowed(), caller)
 }
 
 fn logged(refusal: Status) -> Status {

@@ -7,7 +7,7 @@ import { readFileSync, renameSync } from "node:fs";
 import http from "node:http";
 import https from "node:https";
 import { join } from "node:path";
-import { consoleTest, imageWidth, KEYS, listen, press, SIGN_IN, see, signIn } from "./support.js";
+import { consoleTest, download, imageWidth, KEYS, listen, press, SIGN_IN, see, signIn } from "./support.js";
 
 consoleTest("only an operator's key signs in, and the session ends with the key", async ({ page, serve }) => {
   const server = await serve(SIGN_IN);
@@ -45,6 +45,48 @@ consoleTest("only an operator's key signs in, and the session ends with the key"
   server.write("new-keys", `alice ${KEYS.alice}\n`);
   renameSync(join(server.folder, "new-keys"), join(server.folder, "keys"));
   await see(page, "h1", "Sign in");
+});
+
+consoleTest("another server on the host receives nothing that opens the console", async ({ t, page, serve }) => {
+  const server = await serve(SIGN_IN);
+  await signIn(page, server.console);
+  let cookie = "";
+  const other = http.createServer((request, response) => {
+    cookie = request.headers.cookie;
+    response.setHeader("Content-Type", "text/html").end("Hello");
+  });
+  await page.goto(`http://127.0.0.1:${await listen(t, other)}/`);
+  assert.equal(await page.evaluate(() => localStorage.length), 0);
+  assert.ok(!cookie.includes(KEYS.olga));
+  const value = cookie.split("=")[1];
+  for (const headers of [{ cookie }, { cookie, "a2ad-session": value }, { authorization: `Bearer ${value}` }]) {
+    assert.equal((await fetch(server.console, { headers })).status, 401);
+    assert.equal((await fetch(`http://${server.address}/tasks`, { headers })).status, 401);
+  }
+
+  await page.goto(server.console);
+  await see(page, ".account", "key:olga");
+  const [sealed] = await page.evaluate(() => Object.values(localStorage));
+  assert.equal((await fetch(server.console, { headers: { "a2ad-session": sealed } })).status, 401);
+  const replica = await serve(SIGN_IN);
+  assert.equal((await fetch(replica.console, { headers: { cookie, "a2ad-session": sealed } })).status, 200);
+});
+
+consoleTest("a session opens images, downloads, events and new tabs", async ({ page, serve }) => {
+  const server = await serve(SIGN_IN);
+  const task = await server.send("Generate an image of a sailboat on the ocean.");
+  const url = `${server.console}task?id=${task.id}`;
+  await signIn(page, url);
+  assert.equal(await imageWidth(page, ".artifact img"), 96);
+  const file = await download(page, page.locator(".artifact a[download]").first());
+  const [part] = task.artifacts[0].parts;
+  assert.deepEqual(file, { name: part.filename, content: Buffer.from(part.raw, "base64") });
+  await page.getByRole("link", { name: "Event 1 as JSON" }).first().click();
+  await see(page, "pre", '"sequence": 1');
+
+  const tab = await page.context().newPage();
+  await tab.goto(url);
+  await see(tab, "h2", "Timeline");
 });
 
 consoleTest("consoles on two ports of one host keep their own sessions", async ({ page, serve }) => {

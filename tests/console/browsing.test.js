@@ -1,9 +1,12 @@
 // The overview, the list, the search, and what every page does.
 
 import assert from "node:assert/strict";
-import { consoleTest, lastingPort, press, SIGN_IN, see, signIn } from "./support.js";
+import { consoleTest, KEYS, lastingPort, press, SIGN_IN, see, signIn } from "./support.js";
 
-const titles = (page) => page.locator("#tasks .title").allTextContents();
+async function titles(page) {
+  await see(page, "#filters");
+  return page.locator("#tasks .title").allTextContents();
+}
 
 consoleTest("empty pages say what to do, and the overview fills by itself", async ({ page, serve }) => {
   const server = await serve();
@@ -55,7 +58,9 @@ consoleTest("the list has its filters and its page in the URL", async ({ page, s
   }
   await see(page, "h2", "No tasks match");
   for (const query of ["state=asleep", "caller=alice", "page=7"]) {
-    assert.equal((await page.goto(`${server.console}tasks?${query}`)).status(), 400);
+    const url = `${server.console}tasks?${query}`;
+    assert.equal((await fetch(url, { headers: { Authorization: `Bearer ${KEYS.olga}` } })).status, 400);
+    await page.goto(url);
     await see(page, "#filters");
   }
 });

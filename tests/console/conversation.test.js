@@ -1,7 +1,7 @@
 // Trying an agent, and a context as a conversation and a graph.
 
 import assert from "node:assert/strict";
-import { consoleTest, download, imageWidth, press, SIGN_IN, see, signIn } from "./support.js";
+import { consoleTest, download, imageWidth, KEYS, press, SIGN_IN, see, signIn } from "./support.js";
 
 async function say(page, text) {
   await see(page, "#composer button:enabled");
@@ -63,7 +63,8 @@ consoleTest("the operator answers their own task, and cannot answer another's", 
   await page.goto(`${server.console}context?id=${task.contextId}&task=${task.id}`);
   await see(page, "#read-only");
   const data = { text: "Ahoy", task: task.id, context: task.contextId };
-  const refused = await page.request.post(`${server.console}send`, { data, headers: { "A2ad-Console": "1" } });
+  const headers = { "A2ad-Console": "1", Authorization: `Bearer ${KEYS.olga}` };
+  const refused = await page.request.post(`${server.console}send`, { data, headers });
   assert.equal(refused.status(), 404);
   assert.equal(await server.state(task.id), "TASK_STATE_INPUT_REQUIRED");
 });

@@ -115,7 +115,8 @@ async fn a_client_without_a_certificate_can_use_a_key_and_the_card_offers_both()
 }
 
 #[tokio::test]
-async fn new_files_take_effect_once_they_match_and_open_connections_stay() {
+async fn new_files_take_effect_once_they_match_and_open_connections_stay_while_their_authority_does()
+ {
     let (old, new) = (Authority::new(), Authority::new());
     let (old_holder, new_holder) = (old.issue(&["old"]), new.issue(&["new"]));
     let server = mutual(&old).start().await;
@@ -131,11 +132,22 @@ async fn new_files_take_effect_once_they_match_and_open_connections_stay() {
     })
     .await;
 
-    new.equip(server.setup.clone());
+    let Holder(certificate, key) = new.issue(&["127.0.0.1"]);
+    let both = old.0.pem() + &new.0.pem();
+    server.setup.clone().file("new-ca", both);
+    let replace_authorities =
+        || std::fs::rename(server.setup.path("new-ca"), server.setup.path("ca")).unwrap();
+    replace_authorities();
+    server.setup.clone().file("cert", certificate).file("key", key);
     let name = eventually("the new files", async || who(&connect(&new, &new_holder)).await.ok());
     assert_eq!(name.await, "cert:new");
-    assert_eq!(who(&connect(&new, &old_holder)).await, NO_CONNECTION);
     assert_eq!(who(&open).await.unwrap(), "cert:old");
+
+    server.setup.clone().file("new-ca", new.0.pem());
+    replace_authorities();
+    let refusal = eventually("the old authority to go", async || who(&open).await.err()).await;
+    assert_eq!(refusal, Code::Unauthenticated);
+    assert_eq!(who(&connect(&new, &old_holder)).await, NO_CONNECTION);
 }
 
 #[tokio::test]

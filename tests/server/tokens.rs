@@ -254,3 +254,40 @@ async fn an_issuer_over_plain_http_needs_no_ca_bundle() {
     let name = who_bears(&server, &key.sign(&issuer.claims())).await;
     assert_eq!(name, Ok(format!("jwt:{}#alice", issuer.url)));
 }
+
+#[tokio::test]
+async fn a_stream_ends_when_its_token_expires() {
+    let key = Key::new("one");
+    let issuer = Issuer::start(&[&key]).await;
+    let server = Daemon::start(&["--jwt-issuer", &issuer.url, "--jwt-audience", "agents"]).await;
+    let token = key.sign(&with(issuer.claims(), "exp", json!(get_current_timestamp() + 2)));
+    let client = server.client().header("authorization", format!("Bearer {token}"));
+    let id = client.start("sleep 600000").await.id;
+    let events = client.subscribe(&id).await.unwrap();
+    assert_eq!(events.try_rest().await.unwrap_err().code, Code::Unauthenticated);
+}
+
+#[tokio::test]
+async fn keys_can_come_from_a_file_that_changes_and_googles_iss_needs_no_scheme() {
+    const GOOGLE: &str = "https://accounts.google.com";
+    let set = |key: &Key| json!({"keys": [key.public()]}).to_string();
+    let claims = |issuer: &str| json!({"iss": issuer, "aud": "agents", "sub": "alice", "exp": get_current_timestamp() + 600});
+    let flags = ["--jwt-issuer", GOOGLE, "--jwt-audience", "agents", "--jwks-file", "jwks"];
+    let setup = Setup::new(&flags).args(&WHO).file("jwks", r#"{"keys": []}"#);
+    assert_has(&setup.refusal(&["check"]).await, "no public key");
+
+    let old = Key::new("old");
+    let server = setup.file("jwks", set(&old)).start().await;
+    for issuer in [GOOGLE, "accounts.google.com"] {
+        let name = who_bears(&server, &old.sign(&claims(issuer))).await;
+        assert_eq!(name, Ok(format!("jwt:{GOOGLE}#alice")));
+    }
+    assert_eq!(who_bears(&server, &old.sign(&claims("google.com"))).await, STRANGER);
+
+    let new = Key::new("new");
+    std::fs::write(server.setup.path("jwks"), set(&new)).unwrap();
+    let client =
+        server.client().header("authorization", format!("Bearer {}", new.sign(&claims(GOOGLE))));
+    eventually("the new key", async || who(&client).await.ok()).await;
+    assert_eq!(who_bears(&server, &old.sign(&claims(GOOGLE))).await, STRANGER);
+}

@@ -1,5 +1,6 @@
 //! Workers, played by the tests over the real protocol.
 
+mod access;
 mod local;
 mod losses;
 mod turns;

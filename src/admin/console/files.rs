@@ -78,7 +78,7 @@ pub(super) async fn artifact(visit: &Visit<'_>) -> Result<Response> {
             HeaderValue::from_static(stated.to_str().ok().and_then(image_type).unwrap_or(OPAQUE));
     }
     response.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    Ok(response)
+    Ok(admin.handler.send_while_allowed(&operator.access, response))
 }
 
 fn content(part: &Part) -> Bytes {

@@ -16,6 +16,7 @@ mod list;
 mod overview;
 mod parts;
 mod reply;
+mod seal;
 mod session;
 mod task;
 mod timeline;
@@ -41,7 +42,7 @@ const LARGEST_WITH_TITLE: i64 = 8 << 20;
 struct Visit<'a> {
     admin: &'a Arc<Admin>,
     operator: Operator,
-    /// The operator was identified by the session cookie, and so can sign out.
+    /// The operator was identified by a session, and so can sign out.
     has_session: bool,
     head: &'a Parts,
     query: Fields,
@@ -115,7 +116,7 @@ async fn route(
     let path = head.uri.path().strip_prefix('/').unwrap_or_default();
     match path {
         "sign-in" if is_post => return session::sign_in(admin, head, body, peer).await,
-        "sign-out" if is_post => return Ok(session::sign_out(admin, head, peer).await),
+        "sign-out" if is_post => return Ok(session::sign_out(head)),
         _ if is_post => {}
         _ => {
             if let Some(asset) = assets::serve(head, path) {
@@ -124,7 +125,7 @@ async fn route(
         }
     }
     let (operator, has_session) = match session::identify(admin, head, peer).await {
-        Err(error) if !is_post && !error.is_transient() => return Ok(session::page(&error)),
+        Err(error) if !is_post && !error.is_transient() => return Ok(session::page(head, &error)),
         identified => identified?,
     };
     guard::check_host(&operator, is_host_known)?;

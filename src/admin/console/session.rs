@@ -1,18 +1,22 @@
-//! Signing in. The cookie holds the operator's key or token, which is checked on every request. So
+//! Signing in. The browser keeps the operator's key or token, which is checked on every request. So
 //! any replica can serve the session, and it ends when the key is removed or the token expires.
+//!
+//! Browsers send a cookie to every port of a host, so the cookie holds only a random secret. The key
+//! is sealed with it, and kept in the storage of the console's origin, from where the script sends it
+//! in a header. That storage outlasts the browser's session, and the cookie does not.
 
 use std::sync::Arc;
 
 use http::request::Parts;
-use http::{HeaderValue, header};
+use http::{HeaderName, HeaderValue, header};
 use maud::html;
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tonic::body::Body;
 use url::Url;
 
 use super::fields::{Fields, SMALL_FORM_BYTES};
 use super::layout::Page;
 use super::reply::{self, Response};
+use super::seal::{self, Halves};
 use super::widgets;
 use crate::admin::{Admin, Operator};
 use crate::auth::Peer;
@@ -20,21 +24,22 @@ use crate::error::{Error, Kind, Result};
 
 /// All ports of a host share their cookies, so the name ends in the port that the browser used.
 const COOKIE_PREFIX: &str = "a2ad-session-";
-const MOST_COOKIES: usize = 8;
-/// Browsers silently drop a larger cookie.
-const COOKIE_BYTES: usize = 4096;
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const MOST_COOKIES: usize = 64;
+/// The header in which the sealed key goes to the script, and comes back.
+const SEALED_KEY: HeaderName = HeaderName::from_static("a2ad-session");
+/// A longer token would not fit the 8 KiB that proxies commonly allow a header, once it is sealed.
+const KEY_BYTES: usize = 6000;
 
 /// There is no `Path`, so the browser takes the console's own folder, with any proxy's prefix.
 const ATTRIBUTES: &str = "HttpOnly; SameSite=Lax";
 
-/// Returns the operator, and whether a cookie identified them.
+/// Returns the operator, and whether a session identified them.
 pub(super) async fn identify(
     admin: &Arc<Admin>,
     head: &Parts,
     peer: &Peer,
 ) -> Result<(Operator, bool)> {
-    for (_, key) in cookies(head).into_iter().filter(|_| admin.needs_sign_in()) {
+    if let Some((_, key)) = session(head).filter(|_| admin.needs_sign_in()) {
         match check_key(admin, head, peer, &key).await {
             Ok(operator) => return Ok((operator, true)),
             Err(error) if error.is_transient() => return Err(error),
@@ -62,29 +67,30 @@ pub(super) async fn sign_in(
     let origin = head.headers.get(header::ORIGIN).and_then(|it| Url::parse(it.to_str().ok()?).ok());
     let port = origin.as_ref().and_then(Url::port_or_known_default).unwrap_or_default();
     let is_https = origin.map_or(peer.tls, |origin| origin.scheme() == "https");
-    let cookie = format!("{COOKIE_PREFIX}{port}={}", utf8_percent_encode(key, ESCAPED));
-    if cookie.len() > COOKIE_BYTES {
-        return Err(Kind::TooLarge.because("this token is too long for a browser's cookie"));
+    if key.len() > KEY_BYTES {
+        return Err(Kind::TooLarge.because("this token is too long for a browser to send"));
     }
-    let cookie = format!("{cookie}; {ATTRIBUTES}{}", if is_https { "; Secure" } else { "" });
-    Ok(reply::with_header(reply::done(), header::SET_COOKIE, &cookie))
+    let Halves { secret, sealed } = seal::seal(key).map_err(Error::internal)?;
+    let secure = if is_https { "; Secure" } else { "" };
+    let cookie = format!("{COOKIE_PREFIX}{port}={secret}; {ATTRIBUTES}{secure}");
+    let response = reply::with_header(reply::done(), header::SET_COOKIE, &cookie);
+    Ok(reply::with_header(response, SEALED_KEY, &sealed))
 }
 
-/// Removes every cookie that would sign the browser in here.
-pub(super) async fn sign_out(admin: &Arc<Admin>, head: &Parts, peer: &Peer) -> Response {
-    let mut response = reply::done();
-    for (name, key) in cookies(head) {
-        let checked = check_key(admin, head, peer, &key).await;
-        if checked.err().is_none_or(|error| error.is_transient()) {
-            let expired = format!("{name}=; Max-Age=0; {ATTRIBUTES}");
-            response = reply::with_header(response, header::SET_COOKIE, &expired);
-        }
-    }
-    response
+/// Removes the session's cookie, and has the script forget the sealed key.
+pub(super) fn sign_out(head: &Parts) -> Response {
+    let response = reply::with_header(reply::done(), SEALED_KEY, "none");
+    let Some((name, _)) = session(head) else { return response };
+    reply::with_header(response, header::SET_COOKIE, &format!("{name}=; Max-Age=0; {ATTRIBUTES}"))
 }
 
 /// Is shown in place of the page that was asked for, which loads once the operator has signed in.
-pub(super) fn page(refusal: &Error) -> Response {
+pub(super) fn page(head: &Parts, refusal: &Error) -> Response {
+    // A browser that follows a link sends only the cookie. The script then asks again with both halves.
+    if !head.headers.contains_key(SEALED_KEY) && cookies(head).next().is_some() {
+        let empty = Page::new("Loading", html! { div id="resume" {} });
+        return reply::failing(empty.render(None), refusal);
+    }
     let content = html! {
         form .card .sign-in method="post" action="sign-in" {
             h1 { "Sign in" }
@@ -107,20 +113,19 @@ async fn check_key(admin: &Arc<Admin>, head: &Parts, peer: &Peer, key: &str) -> 
     admin.operator(&headers, peer).await
 }
 
-/// The names and keys of the session cookies. The one for the port in `Host` comes first. The others
-/// are tried too, since a proxy may have changed that header.
-fn cookies(head: &Parts) -> Vec<(&str, String)> {
+/// The name of the session's cookie, and the key. A proxy may have changed the port in `Host`, so the
+/// cookie of every port is tried.
+fn session(head: &Parts) -> Option<(&str, String)> {
+    let sealed = head.headers.get(SEALED_KEY)?.as_bytes();
+    cookies(head).find_map(|(name, secret)| Some((name, seal::open(secret, sealed)?)))
+}
+
+/// The names and values of the session cookies.
+fn cookies(head: &Parts) -> impl Iterator<Item = (&str, &str)> {
     let lines = head.headers.get_all(header::COOKIE).into_iter();
-    let mut cookies: Vec<_> = lines
+    lines
         .flat_map(|line| line.as_bytes().split(|byte| *byte == b';'))
         .filter_map(|cookie| str::from_utf8(cookie).ok()?.trim().split_once('='))
         .filter(|(name, _)| name.starts_with(COOKIE_PREFIX))
-        .map(|(name, key)| (name, percent_decode_str(key).decode_utf8_lossy().into_owned()))
-        .collect();
-    let host = head.headers.get(header::HOST).and_then(|host| host.to_str().ok());
-    let host = host.or(head.uri.authority().map(|it| it.as_str())).unwrap_or_default();
-    let port = host.rsplit(':').next();
-    cookies.sort_by_key(|(name, _)| name.strip_prefix(COOKIE_PREFIX) != port);
-    cookies.truncate(MOST_COOKIES);
-    cookies
+        .take(MOST_COOKIES)
 }

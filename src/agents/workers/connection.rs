@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use foldhash::HashMap;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use prost::Message as _;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, watch};
@@ -146,12 +147,25 @@ async fn serve(
     let (worker, context) = (&membership.worker, &membership.pool.context);
     let leaving = CancellationToken::new();
     let drain = async {
+        let revoked = async {
+            let ending = revoked.await;
+            if ending.is_err() {
+                membership.revoke();
+            }
+            ending
+        };
+        let mut revoked = pin!(revoked.fuse());
         let ending = tokio::select! {
             () = leaving.cancelled() => Ok(()),
             () = context.draining.cancelled() => Err(Error::draining().into()),
-            ending = revoked => ending,
+            ending = &mut revoked => ending,
         };
-        membership.drain().await;
+        // A worker that is draining already can still lose its access.
+        let mut drained = pin!(membership.drain());
+        tokio::select! {
+            () = &mut drained => {}
+            _ = revoked => drained.await,
+        }
         if leaving.is_cancelled() { Ok(()) } else { ending }
     };
     let keep_alive = async {

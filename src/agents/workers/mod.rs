@@ -48,7 +48,8 @@ impl Workers {
         Self { command: command.into(), processes, ..self }
     }
 
-    /// Lets a caller, such as `key:fleet`, connect as a worker. Nobody may by default.
+    /// Lets a caller, such as `key:fleet`, connect as a worker. `key:*` adds all of that scheme.
+    /// Nobody may by default.
     pub fn allow(mut self, caller: impl Into<String>) -> Self {
         self.allowed.push(caller.into());
         self

@@ -43,6 +43,8 @@ struct Member {
     /// How many of the running turns have awaited a child, so that their slots may be lent.
     lenders: usize,
     is_draining: bool,
+    /// It has lost its access, so it gets no turn even in a lent slot.
+    is_revoked: bool,
 }
 
 /// A slot on one worker, held for one turn.
@@ -110,9 +112,16 @@ impl Pool {
     ) -> Membership {
         let mut state = self.state.lock();
         state.last_id += 1;
-        let (id, member) = (state.last_id, worker.clone());
-        let (running, lenders, is_draining) = (0, 0, false);
-        state.members.push(Member { id, worker: member, slots, running, lenders, is_draining });
+        let member = Member {
+            id: state.last_id,
+            worker: worker.clone(),
+            slots,
+            running: 0,
+            lenders: 0,
+            is_draining: false,
+            is_revoked: false,
+        };
+        state.members.push(member);
         state.card = card;
         self.joined.notify_waiters();
         self.publish(&state);
@@ -125,7 +134,7 @@ impl Pool {
         let State { members, last_id, affinity, hasher, .. } = &mut *self.state.lock();
         let conversation = hasher.hash_one((turn.caller(), turn.context_id()));
         let last = affinity.iter().find_map(|known| known.get(&conversation).copied());
-        let member = (members.iter_mut().filter(|it| it.running - it.lenders < it.capacity()))
+        let member = (members.iter_mut().filter(|it| it.takes_a_turn()))
             .min_by_key(|it| (!it.has_room(), it.is_slow(), Some(it.id) != last, it.running))?;
         if affinity[0].len() >= REMEMBERED_CONTEXTS {
             affinity.swap(0, 1);
@@ -139,7 +148,9 @@ impl Pool {
 
     /// Tells the runtime how many turns the workers can hold.
     fn publish(&self, state: &State) {
-        self.context.capacity.resize(state.members.iter().map(Member::capacity).sum());
+        let slots = state.members.iter().map(Member::capacity).sum();
+        let revoked = state.members.iter().filter(|it| it.is_revoked);
+        self.context.capacity.resize_withholding(slots, revoked.map(|it| it.lenders).sum());
         gauge!("a2ad_workers", "tenant" => self.context.tenant.clone())
             .set(state.members.len() as f64);
     }
@@ -149,7 +160,17 @@ impl Member {
     /// How many turns it can hold. A draining worker holds only those it has, though it still takes
     /// a turn in a lent slot, since the lender might otherwise never finish.
     fn capacity(&self) -> usize {
-        if self.is_draining { self.running.min(self.slots) } else { self.slots }
+        if self.is_revoked {
+            self.running
+        } else if self.is_draining {
+            self.running.min(self.slots)
+        } else {
+            self.slots
+        }
+    }
+
+    fn takes_a_turn(&self) -> bool {
+        !self.is_revoked && self.running - self.lenders < self.capacity()
     }
 
     fn has_room(&self) -> bool {
@@ -168,6 +189,15 @@ impl State {
 }
 
 impl Membership {
+    pub(super) fn revoke(&self) {
+        let mut state = self.pool.state.lock();
+        if let Some(member) = state.member(&self.worker) {
+            member.is_draining = true;
+            member.is_revoked = true;
+        }
+        self.pool.publish(&state);
+    }
+
     /// Gives the worker no more turns, and waits until it has none.
     pub(super) async fn drain(&self) {
         {
@@ -191,8 +221,15 @@ impl Drop for Membership {
 impl Assignment<'_> {
     /// Lets the worker take another turn in this slot, whenever the runtime lends it.
     pub(super) fn lend(&mut self) {
-        if !std::mem::replace(&mut self.is_lender, true) {
-            self.pool.state.lock().member(&self.worker).into_iter().for_each(|it| it.lenders += 1);
+        if std::mem::replace(&mut self.is_lender, true) {
+            return;
+        }
+        let mut state = self.pool.state.lock();
+        if let Some(member) = state.member(&self.worker) {
+            member.lenders += 1;
+            if member.is_revoked {
+                self.pool.publish(&state);
+            }
         }
     }
 }

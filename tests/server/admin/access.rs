@@ -69,3 +69,14 @@ async fn settings_that_would_leave_the_port_open_or_useless_are_refused() {
         assert!(line.contains(problem), "{line}");
     }
 }
+
+#[tokio::test]
+async fn an_operators_watch_ends_when_the_key_is_removed() {
+    let server = setup("memory", &[]).start().await;
+    let id = caller(&server, "alice").start("sleep 600000").await.id;
+    let request = ReadEventsRequest { id, after_sequence: 0, follow: true };
+    let events = admin(&server).read_events(request).await.unwrap().into_inner();
+    std::fs::write(server.setup.path("keys"), "alice alice-secret\n").unwrap();
+    let last = within("the watch to end", events.collect::<Vec<_>>()).await.pop().unwrap();
+    assert_eq!(last.unwrap_err().code(), Code::Unauthenticated);
+}

@@ -1,8 +1,10 @@
 // Keeps the page up to date, and says so when it cannot.
 
+import { handleFiles } from "./files.js";
 import { handleForms } from "./forms.js";
 import { morph } from "./morph.js";
 import { enableButtons, request, sleep } from "./request.js";
+import { resume } from "./resume.js";
 import { followTimelines } from "./timeline.js";
 
 const RETRY_MS = 1000;
@@ -57,6 +59,8 @@ async function refresh(main) {
   return "";
 }
 
+await resume();
+handleFiles();
 handleForms((form) => {
   if (form.matches(".sign-in, .account")) location.reload();
   followsEnd = form.matches(".conversation form");

@@ -1,5 +1,6 @@
 // Sends the forms that change something, and opens their confirmations.
 
+import { dataUrl } from "./files.js";
 import { request } from "./request.js";
 
 /** @type {WeakSet<HTMLFormElement>} */
@@ -98,15 +99,7 @@ async function fields(form) {
   return fields;
 }
 
-/**
- * @param {Blob} file
- * @returns {Promise<string>}
- */
-function base64(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(String(reader.result).split(",")[1] ?? "");
-    reader.onerror = reject;
-    reader.readAsDataURL(file);
-  });
+/** @param {Blob} file */
+async function base64(file) {
+  return (await dataUrl(file)).split(",")[1] ?? "";
 }

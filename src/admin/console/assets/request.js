@@ -1,5 +1,7 @@
 // Requests to the server, which renders all that the console shows.
 
+import { fetchInSession } from "./session.js";
+
 /** A page that takes longer than this counts as a lost connection. */
 const TIMEOUT_MS = 15_000;
 
@@ -10,7 +12,7 @@ const TIMEOUT_MS = 15_000;
  */
 export async function request(url, form) {
   const headers = { "A2ad-Console": "1" };
-  const response = await fetch(
+  const response = await fetchInSession(
     url,
     form
       ? { method: "POST", headers: { ...headers, "Content-Type": "application/json" }, body: JSON.stringify(form) }

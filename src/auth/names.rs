@@ -1,0 +1,46 @@
+//! Callers' names, and the lists of them that settings give.
+
+/// The prefix that each scheme gives to its callers' names.
+pub(super) const PREFIXES: [&str; 5] = ["key", "jwt", "custom", "header", "cert"];
+
+const MAX_NAME_BYTES: usize = 512;
+
+/// What follows the scheme in a caller's name, or `None` if the name starts with no known scheme.
+#[cfg(feature = "admin")]
+pub(crate) fn strip_scheme(caller: &str) -> Option<&str> {
+    caller.split_once(':').filter(|(scheme, _)| PREFIXES.contains(scheme)).map(|(_, rest)| rest)
+}
+
+/// Whether a scheme may give this name to a caller.
+pub(super) fn is_usable(name: &str) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
+}
+
+/// Whether a list has the caller's whole name, or `SCHEME:*` for the caller's scheme.
+pub(crate) fn is_listed(list: &[String], caller: &str) -> bool {
+    list.iter().any(|entry| match entry.split_once(':') {
+        Some((scheme, "*")) => caller.split_once(':').is_some_and(|it| it.0 == scheme),
+        _ => entry == caller,
+    })
+}
+
+/// Refuses an entry of a list that could match nobody on a server that has these schemes.
+pub(crate) fn check_entry(entry: &str, schemes: &[&str]) -> Result<(), String> {
+    let (scheme, name) = entry.split_once(':').unwrap_or_default();
+    // The certificate of a wildcard domain has the star in its own name.
+    let literal = name.strip_prefix("*.").filter(|_| scheme == "cert").unwrap_or(name);
+    let problem = if !PREFIXES.contains(&scheme) || name.is_empty() {
+        format!("must start with its scheme ({}), as in key:alice", PREFIXES.join(", "))
+    } else if !schemes.contains(&scheme) {
+        format!("is of a scheme that the server does not use; it has {}", schemes.join(", "))
+    } else if name == "*" {
+        return Ok(());
+    } else if literal.contains('*') {
+        format!("cannot be a pattern; give a whole name, or {scheme}:* for all of that scheme")
+    } else if scheme == "jwt" && !name.contains('#') {
+        "must be written jwt:ISSUER#SUBJECT".into()
+    } else {
+        return Ok(());
+    };
+    Err(format!("the caller {entry:?} {problem}"))
+}
