@@ -10,7 +10,7 @@ use crate::proto::TaskState;
 use crate::store::{
     BodyKind, Head, Inspector, LogRange, Note, Rows, Storage, Store, StoreResult, Subject,
 };
-use crate::task::{Run, TurnRequest, WebhookConfig};
+use crate::task::{Ancestry, Run, TurnRequest, WebhookConfig};
 
 /// What [`Storage::verify`] has found so far.
 #[derive(Clone, Debug, Default)]
@@ -196,6 +196,7 @@ fn check_note(subject: Subject<'_>, note: Note, body: &[u8]) -> Result<(), BoxEr
         Note::TurnRequest => drop(TurnRequest::decode(subject.checked(body)?)?),
         Note::Checkpoint => check_json(subject, body)?,
         Note::RetriedAs => drop(Uuid::from_slice(subject.checked(body)?)?),
+        Note::Ancestry => drop(Ancestry::decode(subject.checked(body)?)?),
         // A reader rebuilds a damaged index from the log.
         Note::StatusIndex | Note::ArtifactIndex => {}
     }
@@ -213,6 +214,7 @@ fn name_of(kind: BodyKind) -> &'static str {
         BodyKind::Note(Note::Checkpoint) => "checkpoint",
         BodyKind::Note(Note::RetriedAs) => "link to its retry",
         BodyKind::Note(Note::StatusIndex | Note::ArtifactIndex) => "index",
+        BodyKind::Note(Note::Ancestry) => "list of ancestors",
         BodyKind::UnknownNote(_) => "note",
     }
 }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use prost::Message as _;
 use uuid::Uuid;
 
 use super::changes::AT_ONCE;
@@ -12,11 +13,16 @@ use super::{Admin, Operator, to_the_end};
 use crate::error::{Error, Kind, Result};
 use crate::proto::admin::{PurgeRequest, PurgeResponse};
 use crate::runtime::parse_task_id;
-use crate::store::{Head, ListPosition, PurgeSubject, Search, all_states, is_named_after};
-use crate::task::check;
+use crate::store::{
+    Head, ListPosition, Note, PurgeSubject, Search, Subject, all_states, is_named_after,
+};
+use crate::task::{Ancestry, check};
 
 /// A batch is small, so that it never keeps a commit waiting for long.
 const BATCH: usize = 250;
+
+/// How many children's ancestries are read at once.
+const ANCESTRIES_AT_ONCE: i64 = 5000;
 
 /// How often the subject's tasks are looked for, since running ones can make more.
 const ROUNDS: usize = 4;
@@ -32,9 +38,32 @@ const REMAINS_OF_POSTGRES: &str = "PostgreSQL keeps the old rows until it has va
 struct Found {
     /// A parent comes before its descendants in other contexts.
     tasks: Vec<Uuid>,
+    seen: HashSet<Uuid>,
+    /// These include the messages that their agents have not yet decided on.
     unfinished: Vec<Head>,
     /// The subject, and the contexts that were made for those descendants.
     subjects: Vec<PurgeSubject>,
+}
+
+impl Found {
+    /// The one caller whose tasks are wanted, if the purge names one.
+    fn caller(&self) -> Option<&str> {
+        match self.subjects.first()? {
+            PurgeSubject::Caller(caller) => Some(caller),
+            PurgeSubject::Context { caller, .. } => caller.as_deref(),
+        }
+    }
+
+    fn add_contexts_made_for(&mut self, children: &[Head]) {
+        for child in children.iter().filter(|it| is_named_after(&it.context_id, it.id)) {
+            let caller = self.caller().map(String::from);
+            self.subjects.push(PurgeSubject::Context { id: child.context_id.clone(), caller });
+        }
+    }
+}
+
+fn context_ids_in(child: Uuid, note: &[u8]) -> Result<Vec<String>> {
+    Ok(Ancestry::decode(Subject::Note(child, Note::Ancestry).checked(note)?)?.context_ids)
 }
 
 impl Admin {
@@ -63,11 +92,7 @@ impl Admin {
         is_dry_run: bool,
     ) -> Result<PurgeResponse> {
         let is_shared = self.service().reader.store.shared().is_some();
-        let mut remains =
-            String::from(if is_shared { REMAINS_OF_POSTGRES } else { REMAINS_OF_SQLITE });
-        if let PurgeSubject::Context { .. } = subject {
-            remains += " Children of a task that was deleted earlier are not found; a purge by caller alone finds them.";
-        }
+        let remains = String::from(if is_shared { REMAINS_OF_POSTGRES } else { REMAINS_OF_SQLITE });
         let mut erased = PurgeResponse { remains, ..PurgeResponse::default() };
         let mut found = self.find(operator, &subject).await?;
         (erased.webhooks, erased.dedupe_records) =
@@ -80,8 +105,8 @@ impl Admin {
         tracing::info!(operator = &*operator.name, ?subject, "an operator began a purge");
         for _ in 0..ROUNDS {
             if !found.unfinished.is_empty() {
-                let ending =
-                    stream::iter(found.unfinished).map(|head| async move { self.end(&head).await });
+                let ending = stream::iter(found.unfinished)
+                    .map(|head| async move { self.stop(&head).await });
                 ending.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
                 // A task may have made children until it was canceled.
                 found = self.find(operator, &subject).await?;
@@ -125,43 +150,116 @@ impl Admin {
         Ok(count)
     }
 
+    async fn stop(&self, head: &Head) -> Result<()> {
+        if head.is_task() {
+            return self.end(head).await;
+        }
+        let agents = &self.reporter.agents;
+        let any_other = || agents.current().runners().next().map(|(_, runner)| runner.clone());
+        let runner = agents.runner(&head.scope.tenant).or_else(any_other);
+        match runner.ok_or_else(Error::draining)?.stop_for_purge(head).await {
+            Err(error) if error.kind == Kind::TaskNotFound => Ok(()),
+            stopped => stopped,
+        }
+    }
+
     async fn find(&self, operator: &Operator, subject: &PurgeSubject) -> Result<Found> {
         let mut found = Found { subjects: vec![subject.clone()], ..Found::default() };
-        let (mut searched, mut seen) = (0, HashSet::new());
-        while let Some(subject) = found.subjects.get(searched).cloned() {
-            let (caller, context_id) = subject.caller_and_context();
-            let search =
-                Search { states: all_states().collect(), caller, context_id, ..Search::default() };
-            let mut after = Some(ListPosition::START);
-            while let Some(position) = after {
-                let mut heads = self.store().search(&search, position, BATCH as i64).await?;
-                after = heads.last().map(ListPosition::of);
-                while let Some(head) = heads.pop() {
-                    if !seen.insert(head.id) {
-                        continue;
-                    }
-                    // A caller's children are that caller's own tasks, which the search finds.
-                    if search.context_id.is_some() && head.is_task() {
-                        let children = self.children_of(operator, &head).await?;
-                        let founders =
-                            children.iter().filter(|it| is_named_after(&it.context_id, it.id));
-                        found.subjects.extend(founders.map(|it| PurgeSubject::Context {
-                            id: it.context_id.clone(),
-                            caller: search.caller.clone(),
-                        }));
-                        heads.extend(children);
-                    }
-                    found.tasks.push(head.id);
-                    if head.is_task() && !head.at.state.is_terminal() {
-                        found.unfinished.push(head);
-                    }
-                }
+        let mut searched = 0;
+        while searched < found.subjects.len() {
+            let mut context_ids = HashSet::new();
+            while let Some(subject) = found.subjects.get(searched).cloned() {
+                let (caller, context_id) = subject.caller_and_context();
+                context_ids.extend(context_id.clone());
+                let states = all_states().collect();
+                let search = Search { states, caller, context_id, ..Search::default() };
+                self.add_matches(operator, &search, &mut found).await?;
+                searched += 1;
             }
-            searched += 1;
+            if !context_ids.is_empty() {
+                self.add_descendants(operator, &context_ids, &mut found).await?;
+            }
         }
         Ok(found)
     }
 
+    async fn add_matches(
+        &self,
+        operator: &Operator,
+        search: &Search,
+        found: &mut Found,
+    ) -> Result<()> {
+        let mut after = Some(ListPosition::START);
+        while let Some(position) = after {
+            let heads = self.store().search(search, position, BATCH as i64).await?;
+            after = heads.last().map(ListPosition::of);
+            self.add(operator, heads, found).await?;
+        }
+        Ok(())
+    }
+
+    /// Adds the children that have an ancestor in one of these contexts, which may itself be gone.
+    async fn add_descendants(
+        &self,
+        operator: &Operator,
+        context_ids: &HashSet<String>,
+        found: &mut Found,
+    ) -> Result<()> {
+        let mut after = Some(Uuid::nil());
+        while let Some(position) = after {
+            let notes = self.store().ancestries(position, ANCESTRIES_AT_ONCE).await?;
+            after = notes.last().map(|(child, _)| *child);
+            let mut ids = Vec::new();
+            for (child, body) in notes.into_iter().filter(|(child, _)| !found.seen.contains(child))
+            {
+                match context_ids_in(child, &body) {
+                    Ok(theirs) if theirs.iter().any(|id| context_ids.contains(id)) => {
+                        ids.push(child)
+                    }
+                    Ok(_) => {}
+                    // One damaged task must not keep every context from being erased.
+                    Err(cause) => {
+                        tracing::error!(%cause, task = %child, "a purge cannot tell whose child a task is")
+                    }
+                }
+            }
+            if !ids.is_empty() {
+                let mut children = self.store().heads(&ids).await?;
+                children.retain(|child| found.caller().is_none_or(|it| *it == *child.scope.caller));
+                found.add_contexts_made_for(&children);
+                self.add(operator, children, found).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds tasks, and the descendants that their metadata leads to.
+    async fn add(
+        &self,
+        operator: &Operator,
+        mut heads: Vec<Head>,
+        found: &mut Found,
+    ) -> Result<()> {
+        // A caller's children are that caller's own tasks, which the search finds.
+        let follows_children = matches!(found.subjects.first(), Some(PurgeSubject::Context { .. }));
+        while let Some(head) = heads.pop() {
+            if !found.seen.insert(head.id) {
+                continue;
+            }
+            if follows_children && head.is_task() {
+                let children = self.children_of(operator, &head).await?;
+                found.add_contexts_made_for(&children);
+                heads.extend(children);
+            }
+            found.tasks.push(head.id);
+            if !head.has_ended() {
+                found.unfinished.push(head);
+            }
+        }
+        Ok(())
+    }
+
+    /// Children that release 2 made have no ancestry, and are found only in this way.
     async fn children_of(&self, operator: &Operator, parent: &Head) -> Result<Vec<Head>> {
         let named = match self.brief(operator, parent).await {
             Err(error) if error.kind == Kind::TaskNotFound => return Ok(Vec::new()),
@@ -169,7 +267,7 @@ impl Admin {
         };
         let ids = Vec::from_iter(named.iter().flat_map(|child| parse_task_id(&child.task_id)));
         let mut heads = if ids.is_empty() { Vec::new() } else { self.store().heads(&ids).await? };
-        // An agent can write any metadata, and must not so get another caller's task erased.
+        // In release 2 an agent could write these keys, and must not so get another caller's task erased.
         heads.retain(|child| child.scope.caller == parent.scope.caller);
         Ok(heads)
     }

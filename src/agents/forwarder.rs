@@ -4,13 +4,12 @@ use std::pin::pin;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use serde_json::Value as Json;
 use tokio::time::timeout;
 
 use super::diff;
 use crate::offload::HEAVY_BYTES;
 use crate::proto::stream_response::Payload;
-use crate::proto::{Message, Task, TaskState, TaskStatus, TaskStatusUpdateEvent, new_id};
+use crate::proto::{JsonText, Message, Task, TaskState, TaskStatus, TaskStatusUpdateEvent, new_id};
 use crate::task::{Weight, check};
 use crate::{Call, Outcome, Stopped, TaskHandle, Wait};
 
@@ -30,7 +29,7 @@ pub(super) struct EventForwarder {
     /// The request for credentials that the source made last, and whether clients have seen it.
     auth: Option<(Message, bool)>,
     /// The checkpoint that came with a request for credentials that clients have not yet seen.
-    auth_checkpoint: Option<Json>,
+    auth_checkpoint: Option<JsonText>,
 }
 
 impl EventForwarder {
@@ -61,13 +60,13 @@ impl EventForwarder {
     pub(super) async fn forward_event(
         &mut self,
         event: Option<Payload>,
-        checkpoint: Option<Json>,
+        checkpoint: Option<impl Into<JsonText>>,
     ) -> Result<Option<TaskStatus>, Stopped> {
         let Some(Payload::Task(task)) = event else { return self.forward(event, checkpoint).await };
         let mut updates = diff::missing(&Task::default(), task, usize::MAX);
         let last = updates.pop();
         for update in updates {
-            self.forward(Some(update), None).await?;
+            self.forward(Some(update), None::<JsonText>).await?;
         }
         self.forward(last, checkpoint).await
     }
@@ -77,8 +76,9 @@ impl EventForwarder {
     pub(super) async fn forward(
         &mut self,
         update: Option<Payload>,
-        checkpoint: Option<Json>,
+        checkpoint: Option<impl Into<JsonText>>,
     ) -> Result<Option<TaskStatus>, Stopped> {
+        let mut checkpoint: Option<JsonText> = checkpoint.map(Into::into);
         self.announce_auth().await?;
         let (status, metadata) = match update {
             Some(Payload::ArtifactUpdate(update)) => {
@@ -100,7 +100,6 @@ impl EventForwarder {
         };
         let state = status.state();
         let stops = state.is_settled();
-        let mut checkpoint = checkpoint;
         // A working status without a message matters only when it ends a wait for credentials.
         let resumes =
             state == TaskState::Working && self.auth.is_some() && status.message.is_none();
@@ -125,7 +124,7 @@ impl EventForwarder {
             self.auth = None;
             self.task.progress(message).await?;
         } else if let Some(checkpoint) = checkpoint {
-            self.task.save_checkpoint(checkpoint).await?;
+            self.task.save_checkpoint_text(checkpoint).await?;
         }
         Ok(None)
     }
@@ -134,8 +133,9 @@ impl EventForwarder {
     pub(super) async fn command(
         &mut self,
         command: Command,
-        checkpoint: Option<Json>,
+        checkpoint: Option<impl Into<JsonText>>,
     ) -> Result<Option<Wait>, Stopped> {
+        let checkpoint: Option<JsonText> = checkpoint.map(Into::into);
         self.announce_auth().await?;
         match command {
             Command::Call(call) => {
@@ -187,8 +187,10 @@ impl EventForwarder {
         self.task.await_auth(request).await
     }
 
-    fn stage(&self, checkpoint: Option<Json>) {
-        checkpoint.into_iter().for_each(|checkpoint| self.task.checkpoint_next(checkpoint));
+    fn stage(&self, checkpoint: Option<JsonText>) {
+        if let Some(checkpoint) = checkpoint {
+            self.task.checkpoint_text_next(checkpoint);
+        }
     }
 }
 

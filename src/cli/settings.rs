@@ -52,7 +52,7 @@ pub(super) struct Settings {
     /// Loopback, private or link-local targets that webhooks may reach
     #[arg(long, value_name = "HOST|CIDR", value_delimiter = ',')]
     push_allow: Vec<String>,
-    /// How often a delivery is tried before its webhook is given up [default: 15]
+    /// How often a delivery is tried before its webhook is given up [default: for 3 days]
     #[arg(long, value_name = "N")]
     push_attempts: Option<u32>,
 

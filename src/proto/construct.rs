@@ -26,7 +26,8 @@ impl Part {
         Self::holding(Content::Url(url.into()))
     }
 
-    /// Structured data.
+    /// Structured data. Its numbers become doubles, and the server refuses the part if that has
+    /// changed an integer. Give a 64-bit id as a string.
     pub fn data(data: serde_json::Value) -> Self {
         Self::holding(Content::Data(data.into()))
     }

@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value as Json};
 
-use super::Role;
+use super::{Role, lossless};
 
 /// Fields whose content is the sender's own, and so is never adjusted.
 const FREE_FORM: [&str; 4] = ["data", "header", "metadata", "params"];
@@ -18,14 +18,14 @@ pub(crate) struct Mismatch {
 
 /// Reads a message as tolerantly as the server reads requests: unlike plain `serde_json`, this
 /// accepts a byte-order mark, `null` for any unset field, `5.0` for an integer, and the roles
-/// `user` and `agent`.
+/// `user` and `agent`. It refuses a key that is given twice with different values.
 pub fn from_json<T: DeserializeOwned>(text: &[u8]) -> Result<T, serde_json::Error> {
     read(parse(text)?).map_err(serde::de::Error::custom)
 }
 
-/// Parses JSON text. The error names the line and column.
+/// Parses JSON text. The error names the line and column, or the field whose value would be lost.
 pub(crate) fn parse(text: &[u8]) -> serde_json::Result<Json> {
-    serde_json::from_slice(crate::text::without_bom(text))
+    Ok(lossless::parse(text)?)
 }
 
 /// Reads a message, accepting `null` for unset fields and the short role names.

@@ -4,7 +4,10 @@
 //! time, so build messages with their constructors or with `..Default::default()`.
 
 mod construct;
+pub(crate) mod integers;
 pub(crate) mod json;
+mod json_text;
+pub(crate) mod lossless;
 mod update;
 pub(crate) mod v0_3;
 mod well_known;
@@ -52,6 +55,7 @@ pub use json::from_json;
 pub use well_known::{Struct, Timestamp, Value};
 
 pub(crate) use construct::new_id;
+pub(crate) use json_text::JsonText;
 pub(crate) use update::{Encoded, TaskIds, Update};
 
 /// The schema with its imports and options, as an encoded `FileDescriptorSet`.

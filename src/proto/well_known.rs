@@ -8,6 +8,8 @@ use prost_types::value::Kind;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::{Map, Value as Json};
 
+use super::integers;
+
 /// A moment in UTC: `google.protobuf.Timestamp`, an RFC 3339 string in JSON.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Timestamp(pub(crate) prost_types::Timestamp);
@@ -21,7 +23,10 @@ pub struct Timestamp(pub(crate) prost_types::Timestamp);
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Struct(pub(crate) prost_types::Struct);
 
-/// Any JSON value: `google.protobuf.Value`. Its numbers are doubles.
+/// Any JSON value: `google.protobuf.Value`.
+///
+/// Its numbers are doubles, as are those of a [`Struct`]. An integer that no double holds is an error
+/// when it is deserialized. When it is converted it becomes NaN, which the server refuses.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Value(pub(crate) prost_types::Value);
 
@@ -146,7 +151,9 @@ impl Serialize for Struct {
 
 impl<'de> Deserialize<'de> for Struct {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Map::deserialize(deserializer).map(Self::from_iter)
+        let object = Self::from_iter(Map::deserialize(deserializer)?);
+        integers::check_object(&object.0).map_err(de::Error::custom)?;
+        Ok(object)
     }
 }
 
@@ -162,7 +169,7 @@ impl From<Json> for Value {
         let kind = match json {
             Json::Null => Kind::NullValue(0),
             Json::Bool(flag) => Kind::BoolValue(flag),
-            Json::Number(number) => Kind::NumberValue(number.as_f64().unwrap_or(f64::NAN)),
+            Json::Number(number) => Kind::NumberValue(integers::to_double(&number)),
             Json::String(text) => Kind::StringValue(text),
             Json::Array(items) => Kind::ListValue(prost_types::ListValue {
                 values: items.into_iter().map(|item| Self::from(item).0).collect(),
@@ -181,7 +188,9 @@ impl Serialize for Value {
 
 impl<'de> Deserialize<'de> for Value {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Json::deserialize(deserializer).map(Self::from)
+        let value = Self::from(Json::deserialize(deserializer)?);
+        integers::check_value(&value.0).map_err(de::Error::custom)?;
+        Ok(value)
     }
 }
 
@@ -205,13 +214,15 @@ fn print_object<S: Serializer>(object: &prost_types::Struct, to: S) -> Result<S:
 }
 
 fn print_number<S: Serializer>(number: f64, to: S) -> Result<S::Ok, S::Error> {
-    let whole = number as i64;
     if !number.is_finite() {
-        Err(ser::Error::custom("JSON has no NaN or infinity"))
-    } else if whole != i64::MAX && (whole as f64).to_bits() == number.to_bits() {
-        to.serialize_i64(whole)
-    } else {
-        to.serialize_f64(number)
+        return Err(ser::Error::custom("JSON has no NaN or infinity"));
+    }
+    let whole = number as i128;
+    let is_whole = (whole as f64).to_bits() == number.to_bits();
+    match (i64::try_from(whole), u64::try_from(whole)) {
+        (Ok(whole), _) if is_whole => to.serialize_i64(whole),
+        (_, Ok(whole)) if is_whole => to.serialize_u64(whole),
+        _ => to.serialize_f64(number),
     }
 }
 

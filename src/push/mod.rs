@@ -30,8 +30,8 @@ pub(crate) struct WebhookDispatcher {
     followers: Arc<Followers>,
     allowlist: Arc<Allowlist>,
     client: OnceCell<reqwest::Client>,
-    /// How often one event is tried before its webhook is given up.
-    attempts: u32,
+    /// How often one event is tried before its webhook is given up, if that is not left to time.
+    attempts: Option<u32>,
     inline_limit: Option<usize>,
     due: Mutex<mpsc::UnboundedReceiver<DueWebhook>>,
 }
@@ -41,7 +41,7 @@ impl WebhookDispatcher {
         writer: Arc<LogWriter>,
         due: mpsc::UnboundedReceiver<DueWebhook>,
         allowlist: Allowlist,
-        attempts: u32,
+        attempts: Option<u32>,
         inline_limit: Option<usize>,
     ) -> Arc<Self> {
         Arc::new(Self {

@@ -25,6 +25,13 @@ use crate::task::{Event, InlineLimit, View, WebhookConfig};
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
+/// How long one event is tried by default, counted from its first failure on any replica.
+const RETRY_TIME: Duration = Duration::from_secs(3 * 24 * 3600);
+
+/// A sender tries this often however old the first failure is, which takes about 24 minutes. So an
+/// operator's retry, or a restart after days, does not give up at once.
+const LEAST_ATTEMPTS: u32 = 15;
+
 /// Delivers a webhook until it is finished, removed, replaced or taken over, and returns its key.
 pub(super) async fn run(
     dispatcher: Arc<WebhookDispatcher>,
@@ -81,8 +88,28 @@ fn is_skipped_in_v0_3(event: &Event, last_state: &mut Option<TaskState>) -> bool
 
 enum Sent {
     Delivered,
+    Failed,
     GivenUp,
     NoLongerOurs,
+}
+
+/// This sender's failed attempts at its next event.
+struct Failures {
+    count: u32,
+    backoff: Backoff,
+}
+
+impl Failures {
+    fn none() -> Self {
+        Self { count: 0, backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE) }
+    }
+}
+
+fn gives_up(most_attempts: Option<u32>, attempts: u32, failing_for: Duration) -> bool {
+    match most_attempts {
+        Some(most) => attempts >= most,
+        None => attempts >= LEAST_ATTEMPTS && failing_for >= RETRY_TIME,
+    }
 }
 
 impl WebhookSender {
@@ -105,11 +132,12 @@ impl WebhookSender {
         let Some((mut follower, subscription)) = self.resume().await? else { return Ok(()) };
         let Subscription { webhook, head, .. } = &subscription;
         let mut last_state = None;
+        let mut failures = Failures::none();
         while let Some(event) = self.next_event(&mut follower).await? {
             let (seq, last) = (follower.cursor(), event.ends_task());
-            let (body, _reserved) = if !webhook.is_v0_3 {
+            let (body, reserved) = if !webhook.is_v0_3 {
                 (subscription.print_event(seq, event).await?, None)
-            } else if is_skipped_in_v0_3(&event, &mut last_state) {
+            } else if failures.count == 0 && is_skipped_in_v0_3(&event, &mut last_state) {
                 self.save(seq, false);
                 continue;
             } else {
@@ -120,8 +148,19 @@ impl WebhookSender {
             let (task, context, caller) =
                 (head.id.to_string(), &*head.context_id, &*head.scope.caller);
             let span = tracing::info_span!(parent: None, "webhook", task, context, caller, webhook = self.key.id);
-            match Box::pin(self.deliver(webhook, seq, body.into()).instrument(span)).await? {
-                Sent::Delivered if !last => self.save(seq, false),
+            let delivery = self.deliver(webhook, seq, body.into(), failures.count + 1);
+            match Box::pin(delivery.instrument(span)).await? {
+                Sent::Failed => {
+                    // A receiver may be down for days, and must not hold its caller's memory that long.
+                    drop(reserved);
+                    follower.step_back();
+                    failures.count += 1;
+                    failures.backoff.wait().await;
+                }
+                Sent::Delivered if !last => {
+                    self.save(seq, false);
+                    failures = Failures::none();
+                }
                 Sent::Delivered => {
                     self.save(seq, true);
                     break;
@@ -200,44 +239,52 @@ impl WebhookSender {
         Ok((body, reserved))
     }
 
-    /// Stores a failure for operators to see. Deliveries go on whether or not that succeeds.
-    async fn record(&self, failure: WebhookFailure) {
+    /// Stores a failure, and returns for how long its event has been failing, if the store can say.
+    async fn record(&self, failure: WebhookFailure) -> Option<Duration> {
         let store = self.dispatcher.writer.store.status();
-        if let Err(cause) = store.record_webhook_failure(&self.key, failure).await {
-            tracing::debug!(%cause, "cannot store a webhook's failure");
-        }
+        let since =
+            store.record_webhook_failure(&self.key, failure).await.unwrap_or_else(|cause| {
+                tracing::debug!(%cause, "cannot store a webhook's failure");
+                None
+            })?;
+        u64::try_from(clock().saturating_sub(since)).ok().map(Duration::from_micros)
     }
 
     fn save(&self, seq: i64, finished: bool) {
         self.dispatcher.writer.save_cursor(Cursor { key: self.key.clone(), seq, finished });
     }
 
-    async fn deliver(&self, webhook: &WebhookConfig, seq: i64, body: Bytes) -> Result<Sent> {
+    /// Makes one attempt, whose number is counted from 1.
+    async fn deliver(
+        &self,
+        webhook: &WebhookConfig,
+        seq: i64,
+        body: Bytes,
+        attempt: u32,
+    ) -> Result<Sent> {
+        if self.stored().await?.is_none() {
+            return Ok(Sent::NoLongerOurs);
+        }
         let trace = webhook.trace.through(&tracing::Span::current());
         let count =
             |result| counter!("a2ad_webhook_deliveries_total", "result" => result).increment(1);
-        let (mut backoff, since) = (Backoff::new(FIRST_PAUSE, LONGEST_PAUSE), clock());
-        for attempt in 1.. {
-            if self.stored().await?.is_none() {
-                return Ok(Sent::NoLongerOurs);
-            }
-            let Err(cause) = self.post(webhook, trace.headers(), seq, body.clone()).await else {
-                break;
-            };
-            let cause = chain(&*cause);
-            let (attempts, error) = (attempt as i32, format!("{cause:.1000}"));
-            self.record(WebhookFailure { seq, attempts, since, error }).await;
-            if attempt >= self.dispatcher.attempts {
-                count("given_up");
-                tracing::warn!(seq, attempt, cause, "giving up on a webhook");
-                return Ok(Sent::GivenUp);
-            }
-            count("failed");
-            tracing::info!(seq, attempt, cause, "a webhook delivery failed");
-            backoff.wait().await;
+        let since = clock();
+        let Err(cause) = self.post(webhook, trace.headers(), seq, body).await else {
+            count("delivered");
+            return Ok(Sent::Delivered);
+        };
+        let cause = chain(&*cause);
+        let error = format!("{cause:.1000}");
+        let failure = WebhookFailure { seq, attempts: attempt as i32, since, error };
+        let failing_for = self.record(failure).await.unwrap_or_default();
+        if gives_up(self.dispatcher.attempts, attempt, failing_for) {
+            count("given_up");
+            tracing::warn!(seq, attempt, cause, "giving up on a webhook");
+            return Ok(Sent::GivenUp);
         }
-        count("delivered");
-        Ok(Sent::Delivered)
+        count("failed");
+        tracing::info!(seq, attempt, cause, "a webhook delivery failed");
+        Ok(Sent::Failed)
     }
 
     async fn post(
@@ -268,5 +315,20 @@ impl WebhookSender {
         } else {
             Err(format!("the receiver answered {status}").into())
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_webhook_is_tried_for_three_days_unless_its_attempts_are_limited() {
+        let hours = |hours: u64| Duration::from_secs(hours * 3600);
+        assert!(!gives_up(None, 10_000, hours(71)));
+        assert!(gives_up(None, 900, hours(72)));
+        assert!(!gives_up(None, 1, hours(100)), "a retry or a restart gets several attempts");
+        assert!(gives_up(Some(2), 2, Duration::ZERO));
+        assert!(!gives_up(Some(5000), 4999, hours(100)));
     }
 }

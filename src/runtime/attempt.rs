@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::future::{maybe_done, poll_immediate};
@@ -14,10 +15,10 @@ use tracing::Instrument;
 use super::api::Ending;
 use super::children::Children;
 use super::driver::TurnDriver;
-use super::{Incoming, Outcome, QuotaPermit, Refused, Staged, Stopped, Turn};
+use super::{Incoming, Outcome, QuotaPermit, Refused, Staged, Stopped, Turn, clock};
 use crate::budget::Reservation;
 use crate::error::{Error, Kind, Result, chain};
-use crate::proto::Task;
+use crate::proto::{JsonText, Task};
 use crate::supervise::catch_panic;
 use crate::task::{Input, StopReason, TurnRequest, Wait, WokenBy, check};
 
@@ -27,6 +28,9 @@ pub(crate) const GRACE: Duration = Duration::from_secs(3);
 /// How long an agent may always take to reply without a task, whatever its client does.
 const DECISION_TIME: Duration = Duration::from_secs(1);
 
+/// A memory that is read counts as used this far ahead, so that a busy conversation costs few writes.
+const MEMORY_USE: Duration = Duration::from_secs(1);
+
 pub(super) struct Attempt {
     pub(super) turn: TurnDriver,
     pub(super) request: Arc<TurnRequest>,
@@ -35,6 +39,8 @@ pub(super) struct Attempt {
     /// An earlier turn or attempt of the task has run.
     pub(super) has_past: bool,
     pub(super) children: Mutex<Option<Children>>,
+    /// The agent has read its conversation's memory, and has not replaced it.
+    pub(super) only_reads_memory: AtomicBool,
     /// The memory of the last result that the agent looked up. Nobody knows when it drops one.
     looked_up: parking_lot::Mutex<Option<Reservation>>,
 }
@@ -44,7 +50,7 @@ pub(super) struct Attempt {
 pub(super) struct PriorState {
     /// This is boxed, since each of an agent's futures holds a copy of the turn.
     pub(super) task: Option<Box<Task>>,
-    pub(super) checkpoint: Option<Json>,
+    pub(super) checkpoint: Option<JsonText>,
     pub(super) woken_by: Option<WokenBy>,
     pub(super) first_artifact_id: Option<String>,
     /// The memory of the task, and of a request that was read from the store.
@@ -72,11 +78,35 @@ impl Attempt {
             number,
             has_past,
             children,
+            only_reads_memory: false.into(),
             looked_up: None.into(),
         });
-        let incoming =
-            Incoming { attempt: attempt.clone(), prior, trace, staged: Default::default() };
+        let incoming = Incoming {
+            attempt: attempt.clone(),
+            prior,
+            trace,
+            staged: Default::default(),
+            unfinished_files: Default::default(),
+        };
         attempt.run_agent(Turn(incoming), quota).instrument(span).await;
+        if attempt.only_reads_memory.load(Ordering::Relaxed)
+            && !attempt.turn.writer.read(|it| it.progress.has_task())
+        {
+            Box::pin(attempt.keep_memory()).await;
+        }
+    }
+
+    /// Retention keeps a memory for as long as its context has a task. A direct reply leaves none, so
+    /// the memory itself has to show that it is in use.
+    async fn keep_memory(&self) {
+        let TurnDriver { runner, writer, .. } = &self.turn;
+        let context_id = &self.request.message.context_id;
+        let now = clock();
+        let used = now..now + MEMORY_USE.as_micros() as i64;
+        if let Err(cause) = runner.writer.store.touch_memory(&writer.scope, context_id, used).await
+        {
+            tracing::warn!(%cause, "cannot record that a memory is in use");
+        }
     }
 
     async fn run_agent(&self, input: Turn, quota: QuotaPermit) {

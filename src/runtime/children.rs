@@ -11,12 +11,16 @@ use uuid::Uuid;
 
 use super::attempt::Attempt;
 use super::capacity::Loan;
+use super::driver::TurnDriver;
 use super::start::contended;
 use super::{AgentRunner, Call, Read, Staged, Stopped, parse_task_id};
 use crate::error::{Error, Kind, Result};
 use crate::proto::{Message, Role, Task, TaskState, new_id};
-use crate::store::{ChildLink, Head, Scope};
-use crate::task::{Change, Input, Parent, Status, StopReason, TurnRequest, View, check};
+use crate::store::{ChildLink, Scope};
+use crate::task::{
+    Ancestry, CallRecord, Change, Input, Parent, PastCall, Status, StopReason, TurnRequest, View,
+    check,
+};
 use crate::trace::Trace;
 
 /// How many ancestors a task may have.
@@ -57,6 +61,8 @@ pub(super) struct Children {
 struct Child {
     id: Uuid,
     scope: Scope,
+    /// The fingerprint of the message that made it, if that was stored.
+    fingerprint: Option<u64>,
     /// How many answers this attempt has given it.
     answers: u32,
 }
@@ -70,7 +76,18 @@ impl Attempt {
         checkpoint: Option<Vec<u8>>,
     ) -> Result<Uuid, Stopped> {
         let mut children = self.known_children().await?;
-        if let Some(known) = children.by_key.get(&call.key) {
+        let Call { key, agent, message, detached } = call;
+        let what = || format!("call {:?} to the agent {:?}", short(&key), short(&agent));
+        let refuse = |error| self.refuse(&what(), error);
+        let fingerprint = CallRecord::fingerprint_of(&message);
+        if let Some(known) = children.by_key.get(&key) {
+            if *known.scope.tenant != *agent
+                || known.fingerprint.is_some_and(|it| it != fingerprint)
+            {
+                return Err(refuse(Kind::InvalidArgument.because(format!(
+                    "the key {key:?} already names a different call; give this one a key of its own"
+                ))));
+            }
             self.write(Input::Accept, Staged { checkpoint, ..Staged::default() })?;
             return Ok(known.id);
         }
@@ -79,24 +96,25 @@ impl Attempt {
             let counted = self.turn.retry_or_fail(|| self.tree_size()).await;
             children.descendants = children.descendants.max(counted.ok_or_else(|| self.stopped())?);
         }
-        let Call { key, agent, message, detached } = call;
-        let what = || format!("call {:?} to the agent {:?}", short(&key), short(&agent));
-        let refuse = |error| self.refuse(&what(), error);
         let parent = self.as_parent(&key);
         check_call(&parent, &message, children.descendants).map_err(refuse)?;
         let (callee, request) = self.request(&agent, &key, message, trace).await.map_err(refuse)?;
 
         let root = parse_task_id(&parent.root_id).map_err(refuse)?;
-        let link = ChildLink { key: key.clone(), detached, root };
+        let ancestry = Ancestry { context_ids: parent.context_ids.clone() };
+        let link = ChildLink { key: key.clone(), detached, root, ancestry };
         let scope = Scope { tenant: agent.as_str().into(), ..self.turn.writer.scope.clone() };
         let child = callee.start_child(&scope, request, link).map_err(refuse)?;
         let id = child.id;
         let metadata = Some(parent.metadata_of_parent(&id.to_string(), &scope.tenant));
-        let status = Status { metadata, ..Status::new(TaskState::Working, None) };
+        let call = Some(CallRecord { key: key.clone(), fingerprint }.into());
+        let status = Status { metadata, call, ..Status::new(TaskState::Working, None) };
         let staged = Staged { checkpoint, memory: None, child: Some(child.into()) };
         self.write(Input::Output(Change::Status(status)), staged)?;
         children.descendants += 1;
-        children.by_key.insert(key, Child { id, scope, answers: 0 });
+        children
+            .by_key
+            .insert(key, Child { id, scope, fingerprint: Some(fingerprint), answers: 0 });
         Ok(id)
     }
 
@@ -107,7 +125,7 @@ impl Attempt {
         message: Message,
         trace: &Trace,
     ) -> Result<bool, Stopped> {
-        let Child { id, scope, answers } = self.stored_child(key, |it| it.answers += 1).await?;
+        let Child { id, scope, answers, .. } = self.stored_child(key, |it| it.answers += 1).await?;
         // A rerun makes the same ids, so that its answers are recognised as repeats.
         let TurnRequest { after, wakes, .. } = *self.request;
         let message_id = format!("{}-{after}-{wakes}-{answers}", self.task_id);
@@ -120,6 +138,8 @@ impl Attempt {
         let answer = || async {
             match callee.answer_child(&scope, request.clone()).await {
                 Err(error) if error.is_transient() => Err(error),
+                // A detached child may have ended and been removed.
+                Err(error) if error.kind == Kind::TaskNotFound => Ok(Ok(false)),
                 result => Ok(result),
             }
         };
@@ -173,7 +193,10 @@ impl Attempt {
         let settled = || async {
             loop {
                 let mut follower = runner.followers.follow(id, &scope.caller);
-                let head = runner.reader.head(&scope, id).await?;
+                let head = match runner.reader.head(&scope, id).await {
+                    Err(error) if error.kind == Kind::TaskNotFound => return Ok(None),
+                    head => head?,
+                };
                 if head.at.state.is_settled() {
                     let (view, mut reserved) = (View::default(), self.reserve());
                     let task = runner
@@ -181,7 +204,7 @@ impl Attempt {
                         .decoded_or_placeholder(Read::of(&head, &view), &mut reserved)
                         .await?;
                     self.hold(reserved);
-                    return Ok(task);
+                    return Ok(Some(task));
                 }
                 let _loan = self.lend_slot().await;
                 follower.seek(head.at.seq, head.at.seq);
@@ -189,12 +212,17 @@ impl Attempt {
                 while !follower.next().await.map_err(|_| contended())?.settles_task() {}
             }
         };
-        tokio::select! {
+        let task = tokio::select! {
             biased;
             () = self.turn.stop.stopped() => None,
             task = self.read_within_budget(settled) => task,
-        }
-        .ok_or_else(|| self.stopped())
+        };
+        task.ok_or_else(|| self.stopped())?.ok_or_else(|| {
+            let text =
+                format!("The agent awaited the child {:?}, which has been removed.", short(key));
+            self.turn.fail(StopReason::Failed, text);
+            self.stopped()
+        })
     }
 
     async fn lend_slot(&self) -> Arc<Loan> {
@@ -229,14 +257,23 @@ impl Attempt {
         Ok(MutexGuard::map(children, Option::get_or_insert_default))
     }
 
+    /// The task's own log names its children, so a key stays taken after its child is removed.
     async fn load_children(&self) -> Result<Children> {
-        let heads =
-            async { Ok(self.turn.runner.reader.store.children(self.turn.writer.id).await?) };
-        let (heads, tree_size) = tokio::try_join!(heads, self.tree_size())?;
-        let child = |(key, Head { id, scope, .. })| (key, Child { id, scope, answers: 0 });
+        let TurnDriver { runner, writer, .. } = &self.turn;
+        let calls = async {
+            if !self.has_past {
+                return Ok(Vec::new());
+            }
+            runner.reader.past_calls(&runner.reader.head(&writer.scope, writer.id).await?).await
+        };
+        let (calls, tree_size) = tokio::try_join!(calls, self.tree_size())?;
+        let child = |PastCall { key, task_id, agent, fingerprint }| {
+            let scope = Scope { tenant: agent.into(), ..writer.scope.clone() };
+            Some((key, Child { id: parse_task_id(&task_id).ok()?, scope, fingerprint, answers: 0 }))
+        };
         Ok(Children {
-            descendants: heads.len().max(tree_size),
-            by_key: heads.into_iter().map(child).collect(),
+            descendants: calls.len().max(tree_size),
+            by_key: calls.into_iter().filter_map(child).collect(),
             loan: Weak::new(),
         })
     }
@@ -248,12 +285,15 @@ impl Attempt {
 
     fn as_parent(&self, key: &str) -> Parent {
         let own = self.request.parent.as_deref();
+        let mut context_ids = own.map(|it| it.context_ids.clone()).unwrap_or_default();
+        context_ids.push(self.request.message.context_id.clone());
         Parent {
             task_id: self.task_id.clone(),
             agent: self.turn.writer.scope.tenant.to_string(),
             key: key.into(),
             root_id: own.map_or(&self.task_id, |it| &it.root_id).clone(),
             depth: own.map_or(0, |it| it.depth) + 1,
+            context_ids,
         }
     }
 

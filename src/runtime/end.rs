@@ -1,4 +1,5 @@
-//! Ending a task from outside its turn, on whichever replica that runs: by a cancel, or for damage.
+//! Ending a task from outside its turn, on whichever replica that runs: by a cancel, for damage or
+//! for a purge.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use uuid::Uuid;
 use super::start::{RACE_RETRIES, contended};
 use super::{Abandoned, AgentRunner, DAMAGED, Staged, TaskWriter};
 use crate::error::{BoxError, Error, Kind, Result, chain};
-use crate::proto::TaskState;
+use crate::proto::{JsonText, TaskState};
 use crate::store::{Head, Scope, Version};
 use crate::supervise::catch_panic;
 use crate::task::{Input, StopReason};
@@ -17,14 +18,39 @@ use crate::task::{Input, StopReason};
 /// How long an agent has to call off work that goes on elsewhere.
 const ABANDON_TIMEOUT: Duration = Duration::from_secs(30);
 
+#[derive(Clone, Copy, PartialEq)]
+enum Cause {
+    Cancel,
+    Damage,
+    /// A purge cancels tasks. This is for a message that its agent has not yet decided on.
+    #[cfg(feature = "admin")]
+    Purge,
+}
+
+impl Cause {
+    fn input(self) -> Input {
+        match self {
+            Self::Cancel => Input::Cancel,
+            Self::Damage => Input::Fail(StopReason::Failed, DAMAGED.into()),
+            #[cfg(feature = "admin")]
+            Self::Purge => {
+                Input::Fail(StopReason::Canceled, "An operator erased the message.".into())
+            }
+        }
+    }
+
+    fn version(self) -> Version {
+        if self == Self::Damage { Version::random() } else { Version::for_cancel() }
+    }
+}
+
 impl AgentRunner {
     /// Returns the head of the canceled task.
     pub(crate) async fn cancel(self: &Arc<Self>, scope: Scope, task: Uuid) -> Result<Head> {
         self.reader.health.check_writable()?;
         // It runs in a task of its own, so that a client who leaves cannot stop it half way.
         let runner = self.clone();
-        let ending =
-            async move { runner.end(&scope, task, || Input::Cancel, Version::for_cancel).await };
+        let ending = async move { runner.end(&scope, task, Cause::Cancel).await };
         let ended = self.reader.health.unless_down(self.turns.tracker.spawn(ending)).await?;
         let head = ended.map_err(Error::internal)??;
         if head.at.state != TaskState::Canceled {
@@ -41,28 +67,39 @@ impl AgentRunner {
     }
 
     pub(super) async fn fail_damaged(self: &Arc<Self>, head: &Head) -> Result<Head> {
-        let input = || Input::Fail(StopReason::Failed, DAMAGED.into());
-        self.end(&head.scope, head.id, input, Version::random).await
+        self.end(&head.scope, head.id, Cause::Damage).await
     }
 
-    /// Applies `input` until the stored task is terminal, whoever made it so, and returns its head.
-    async fn end(
-        self: &Arc<Self>,
-        scope: &Scope,
-        task: Uuid,
-        input: fn() -> Input,
-        version: fn() -> Version,
-    ) -> Result<Head> {
+    /// Stops the turn of a message that has not become a task, so that it can save nothing.
+    #[cfg(feature = "admin")]
+    pub(crate) async fn stop_for_purge(self: &Arc<Self>, head: &Head) -> Result<()> {
+        self.reader.health.check_writable()?;
+        self.reader
+            .health
+            .unless_down(self.end(&head.scope, head.id, Cause::Purge))
+            .await?
+            .map(drop)
+    }
+
+    /// Applies the cause's input until the stored task or message has ended, whoever ended it, and
+    /// returns its head.
+    async fn end(self: &Arc<Self>, scope: &Scope, task: Uuid, cause: Cause) -> Result<Head> {
         for tries in 0..=RACE_RETRIES {
-            let mut head = self.reader.head(scope, task).await?;
-            if head.at.state.is_terminal() {
+            let mut head = match cause {
+                #[cfg(feature = "admin")]
+                Cause::Purge => {
+                    self.reader.store.head(task).await?.ok_or_else(Error::task_not_found)?
+                }
+                _ => self.reader.head(scope, task).await?,
+            };
+            if head.has_ended() {
                 return Ok(head);
             }
             // A replica that writes without pause would win every race, so its task is seized first.
             let store = &self.writer.store;
             let elsewhere = head.owner.is_some_and(|owner| owner != store.replica());
             if let Some(shared) = store.shared().filter(|_| tries > 0 && elsewhere) {
-                let seized = shared.seize(task, version()).await;
+                let seized = shared.seize(task, cause.version()).await;
                 let Some(seized) = seized.inspect_err(|_| self.writer.request_rescan())? else {
                     continue;
                 };
@@ -70,7 +107,7 @@ impl AgentRunner {
             }
             // If the input is refused, another ending is on its way to the store. Either is awaited.
             let writer = self.writer.writer_for(head);
-            let _ = self.apply(&writer, None, input(), Staged::default());
+            let _ = self.apply(&writer, None, cause.input(), Staged::default());
             self.writer.active(task).unwrap_or(writer).flushed().await;
         }
         Err(contended())
@@ -100,6 +137,7 @@ impl AgentRunner {
             return Ok(());
         }
         let checkpoint = self.reader.checkpoint(writer.id).await?;
+        let checkpoint = checkpoint.as_ref().map(JsonText::to_value);
         let task = Abandoned { task_id: writer.id.to_string(), checkpoint };
         timeout(ABANDON_TIMEOUT, catch_panic(self.agent.abandon(task))).await??
     }

@@ -1,15 +1,21 @@
 //! What a replica does because others share its database: it keeps its lease and hears their writes.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
+use uuid::Uuid;
 
 use super::{Followers, LogWriter};
-use crate::store::{Store, StoreResult};
+use crate::error::Error;
+use crate::store::{SharedStore, Store, StoreResult};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(30);
+
+/// How often the tasks that are followed or run here are checked for having been removed.
+const REMOVAL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Failed renewals are logged no more often than this.
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -96,6 +102,8 @@ impl ChangePoller {
         let Some(shared) = self.writer.store.shared() else { return };
         // After a failure or a restart of this loop, changes may have been missed.
         let (mut failed, mut ask_by_task) = (false, true);
+        let mut last_removal_check = Instant::now();
+        let mut only_followed = HashSet::new();
         loop {
             sleep(POLL_INTERVAL).await;
             let live = || [self.followers.tasks(), self.writer.active_tasks()].concat();
@@ -116,6 +124,10 @@ impl ChangePoller {
                     let writers = changes.iter().filter_map(|it| self.writer.active(it.task));
                     writers.for_each(|writer| writer.verify_ownership());
                     self.followers.publish_stored(shared, &changes).await;
+                    if last_removal_check.elapsed() >= REMOVAL_INTERVAL {
+                        self.notice_removals(shared, &mut only_followed).await;
+                        last_removal_check = Instant::now();
+                    }
                 }
                 Err(cause) => {
                     self.lease.start_grace_period();
@@ -126,6 +138,34 @@ impl ChangePoller {
                 }
             }
             failed = ask_by_task;
+        }
+    }
+
+    /// A task that is ended and removed between two polls leaves no change behind. Its followers
+    /// would wait for ever, and its turn would run on.
+    ///
+    /// `only_followed` holds the tasks that had followers and no writer here at the last check. A new
+    /// task is such a one for a moment before it is stored, so a task has to be one twice in a row.
+    async fn notice_removals(&self, shared: &dyn SharedStore, only_followed: &mut HashSet<Uuid>) {
+        let followed = self.followers.tasks().into_iter();
+        let now = followed.filter(|task| self.writer.active(*task).is_none()).collect();
+        let before = std::mem::replace(only_followed, now);
+        let stored = &before & &*only_followed;
+        let tasks = Vec::from_iter(stored.iter().copied().chain(self.writer.active_tasks()));
+        if tasks.is_empty() {
+            return;
+        }
+        let missing = shared.missing_among(&tasks).await.unwrap_or_else(|cause| {
+            tracing::debug!(%cause, "cannot look for tasks that were removed");
+            Vec::new()
+        });
+        for task in missing {
+            if stored.contains(&task) {
+                self.followers.fail(task, Error::task_not_found());
+            } else if let Some(writer) = self.writer.active(task) {
+                // This does no harm to a task whose first commit is still under way.
+                writer.verify_ownership();
+            }
         }
     }
 }

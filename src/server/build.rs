@@ -227,7 +227,7 @@ impl Builder {
             ("max-task-size", Some(self.max_task_size)),
             ("max-connections", Some(self.max_connections)),
             ("max-connection-streams", Some(self.max_connection_streams as usize)),
-            ("push-attempts", Some(self.push_attempts as usize)),
+            ("push-attempts", self.push_attempts.map(|attempts| attempts as usize)),
             ("caller-rate", self.caller_rate.map(|rate| rate as usize)),
             ("caller-tasks", self.caller_tasks),
             ("caller-streams", self.caller_streams),

@@ -23,7 +23,7 @@ pub struct Builder {
     pub(super) card_bindings: Option<Vec<String>>,
     pub(super) serves_v0_3: bool,
     pub(super) push_allow: Vec<String>,
-    pub(super) push_attempts: u32,
+    pub(super) push_attempts: Option<u32>,
     pub(super) auth: Vec<Auth>,
     pub(super) allow_anonymous: bool,
     pub(super) origins: Vec<String>,
@@ -61,7 +61,7 @@ impl Builder {
             card_bindings: None,
             serves_v0_3: true,
             push_allow: Vec::new(),
-            push_attempts: 15,
+            push_attempts: None,
             auth: Vec::new(),
             allow_anonymous: false,
             origins: Vec::new(),
@@ -150,10 +150,10 @@ impl Builder {
         self
     }
 
-    /// How often a delivery is tried before its webhook is given up. The default, 15, takes
-    /// about 24 minutes.
+    /// How often a delivery is tried before its webhook is given up. By default it is tried for
+    /// three days.
     pub fn push_attempts(self, push_attempts: u32) -> Self {
-        Self { push_attempts, ..self }
+        Self { push_attempts: Some(push_attempts), ..self }
     }
 
     /// Adds a way to authenticate. Once there is one, every call needs credentials.

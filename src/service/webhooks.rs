@@ -4,7 +4,7 @@ use prost::Message as _;
 
 use super::call::Target;
 use super::{Call, Service};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::proto::{
     DeleteTaskPushNotificationConfigRequest, GetTaskPushNotificationConfigRequest,
     ListTaskPushNotificationConfigsRequest, ListTaskPushNotificationConfigsResponse, Message,
@@ -18,7 +18,7 @@ impl Service {
     pub(crate) async fn create_webhook(&self, call: &Call, config: Config) -> Result<Config> {
         let target = self.push_target(call, &config.tenant).await?;
         let head = self.head(&target, "taskId", &config.task_id).await?;
-        let (config, permit) = self.check_webhook(call, &target, config)?;
+        let (config, permit) = self.check_webhook(&target, config)?;
         self.reader.health.check_writable()?;
         let webhook = Webhook {
             key: WebhookKey { task: head.id, id: config.id.clone(), version: Version::random() },
@@ -120,7 +120,7 @@ impl Service {
                 false => "configuration.taskPushNotificationConfig",
             })
         };
-        let (mut config, permit) = self.check_webhook(call, target, config).map_err(within)?;
+        let (mut config, permit) = self.check_webhook(target, config).map_err(within)?;
         if takes_task_id {
             config.id.clone_from(&message.task_id);
         }
@@ -128,12 +128,7 @@ impl Service {
     }
 
     /// Checks and completes a config, and counts it against its caller's quota.
-    fn check_webhook(
-        &self,
-        call: &Call,
-        target: &Target,
-        mut config: Config,
-    ) -> Result<(Config, QuotaPermit)> {
+    fn check_webhook(&self, target: &Target, mut config: Config) -> Result<(Config, QuotaPermit)> {
         config.tenant = target.scope.tenant.to_string();
         self.push.check(&config)?;
         if config.id.is_empty() {

@@ -15,6 +15,7 @@ mod storage;
 mod tests;
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use tonic::async_trait;
@@ -109,6 +110,14 @@ pub(crate) trait Store: Send + Sync {
     /// What an agent has remembered of one caller's conversation.
     async fn memory(&self, scope: &Scope, context_id: &str) -> StoreResult<Option<Vec<u8>>>;
 
+    /// Records that a memory is in use: a stamp from before `used` is moved to its end.
+    async fn touch_memory(
+        &self,
+        scope: &Scope,
+        context_id: &str,
+        used: Range<i64>,
+    ) -> StoreResult<()>;
+
     /// Lists the matching tasks that follow `after`, newest first, and counts all the matches.
     async fn list(&self, filter: &Filter, after: ListPosition, limit: i64) -> StoreResult<Listing>;
 
@@ -131,7 +140,8 @@ pub(crate) trait Store: Send + Sync {
     /// A task's webhooks, in order of id.
     async fn webhooks(&self, task: Uuid) -> StoreResult<Vec<Webhook>>;
 
-    /// Adds or replaces a webhook. A replacement inherits the deliveries that are still due.
+    /// Adds or replaces a webhook. A replacement inherits the deliveries that are still due, also
+    /// from a webhook that was given up.
     /// Returns false, and stores nothing, if the task has [`WEBHOOKS_PER_TASK`] others.
     async fn put_webhook(&self, webhook: Webhook) -> StoreResult<bool>;
 
@@ -146,7 +156,7 @@ pub(crate) trait Store: Send + Sync {
     /// Wakes some parked tasks whose wait is over, and hands out some orphans to be canceled.
     async fn take_due(&self, query: &DueQuery) -> StoreResult<DueWork>;
 
-    /// The children of an unfinished task, with their keys.
+    /// The children of an unfinished task, with their keys. Detached ones that were removed are left out.
     async fn children(&self, parent: Uuid) -> StoreResult<Vec<(String, Head)>>;
 
     async fn wait_summary(&self, task: Uuid) -> StoreResult<WaitSummary>;
@@ -168,6 +178,9 @@ pub(crate) trait SharedStore: Send + Sync {
 
     /// The tasks that anyone changed since the last call that succeeded, and those in `also`.
     async fn changes(&self, also: &[Uuid]) -> StoreResult<Vec<Changed>>;
+
+    /// Returns those of `tasks` that are not stored.
+    async fn missing_among(&self, tasks: &[Uuid]) -> StoreResult<Vec<Uuid>>;
 
     /// Reads the first rows of each range, artifacts included, without waiting behind clients' calls.
     /// To limit its size, the answer may stop at any range after the first.

@@ -19,12 +19,12 @@ pub(crate) trait StatusStore: Send + Sync {
 
     /// Records a failed delivery, unless the stored webhook has another version than the key's. It is
     /// forgotten once the webhook's cursor reaches `failure.seq`, or the webhook is replaced. A
-    /// later failure of the same event keeps the earlier `since`.
+    /// later failure of the same event keeps the earlier `since`. Returns the `since` that is stored.
     async fn record_webhook_failure(
         &self,
         key: &WebhookKey,
         failure: WebhookFailure,
-    ) -> StoreResult<()>;
+    ) -> StoreResult<Option<i64>>;
 
     /// The cost follows the number of parked tasks and of webhooks that are delivering.
     async fn backlog(&self) -> StoreResult<Backlog>;
@@ -50,8 +50,12 @@ pub(crate) trait OperatorStore: Send + Sync {
     async fn count_by_agent(&self) -> StoreResult<Vec<(String, TaskState, i64)>>;
 
     /// Removes those of `tasks` that have ended or are direct replies, and that no unfinished parent
-    /// needs, with all their rows apart from dedupe keys. Returns the tasks that it removed.
+    /// needs, with all their rows apart from dedupe keys. No parent needs a detached child. Returns the
+    /// tasks that it removed.
     async fn delete_tasks(&self, tasks: &[Uuid]) -> StoreResult<Vec<Uuid>>;
+
+    /// The children that follow `after` in order of id, each with the body of its ancestry's note.
+    async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Vec<u8>)>>;
 
     /// How many webhooks and how many dedupe keys belong to `tasks`, which may be very many.
     async fn count_attached(&self, tasks: &[Uuid]) -> StoreResult<(i64, i64)>;

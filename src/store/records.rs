@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::Subject;
 use crate::proto::TaskState;
-use crate::task::{AwaitedChildren, Position, WebhookConfig};
+use crate::task::{Ancestry, AwaitedChildren, Position, WebhookConfig};
 
 /// Identifies one run of one server process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,6 +74,11 @@ impl Head {
         self.at.state != TaskState::Unspecified
     }
 
+    /// Whether the task is terminal, or the message has been answered without one.
+    pub(crate) fn has_ended(&self) -> bool {
+        if self.is_task() { self.at.state.is_terminal() } else { self.owner.is_none() }
+    }
+
     /// Whether nothing more will happen to the task unless a client acts.
     pub(crate) fn is_at_rest(&self) -> bool {
         self.owner.is_none() && self.at.state.is_settled()
@@ -131,6 +136,8 @@ pub(crate) struct ChildLink {
     pub(crate) detached: bool,
     /// The task at the top of the tree, which counts its descendants.
     pub(crate) root: Uuid,
+    /// This is stored as a note, and so lasts as long as the child.
+    pub(crate) ancestry: Ancestry,
 }
 
 /// What is known of an unfinished task that has parked or has children.
@@ -193,6 +200,14 @@ impl Write {
     /// This write, and then those of its children.
     pub(crate) fn with_children(&self) -> impl Iterator<Item = &Self> {
         std::iter::once(self).chain(self.children.iter().map(|(_, child)| child))
+    }
+
+    /// Each child's id with the body of its [`Note::Ancestry`].
+    pub(super) fn ancestry_notes(&self) -> impl Iterator<Item = (Uuid, Vec<u8>)> {
+        self.children.iter().map(|(link, Write { head, .. })| {
+            let content = prost::Message::encode_to_vec(&link.ancestry);
+            (head.id, Subject::Note(head.id, Note::Ancestry).with_checksum(&content))
+        })
     }
 
     /// The state that the task had, if this write ends it, or starts or ends its wait for a client.
@@ -277,6 +292,8 @@ pub(crate) enum Note {
     ArtifactIndex = 3,
     /// The id of the task that an operator's retry of this one made.
     RetriedAs = 4,
+    /// The contexts of a child's ancestors.
+    Ancestry = 8,
 }
 
 impl Note {
@@ -287,6 +304,7 @@ impl Note {
             Self::StatusIndex,
             Self::ArtifactIndex,
             Self::RetriedAs,
+            Self::Ancestry,
         ];
         all.into_iter().find(|note| *note as i32 == number)
     }
@@ -376,7 +394,7 @@ pub(crate) struct Changed {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Sweep {
-    /// Terminal tasks whose webhooks have all finished, and whose parent has ended.
+    /// Terminal tasks whose webhooks have all finished, and that are detached or have no unfinished parent.
     FinishedTasks,
     /// The stored answers to messages that never became tasks.
     DirectReplies,

@@ -4,7 +4,7 @@ use prost_types::value::Kind;
 
 use crate::error::{Error, Result};
 use crate::proto::part::Content;
-use crate::proto::{Artifact, Message, Part, Struct};
+use crate::proto::{Artifact, Message, Part, Struct, Value, integers};
 
 pub(crate) const MAX_ID_BYTES: usize = 256;
 
@@ -53,8 +53,14 @@ pub(crate) fn artifact(artifact: &Artifact) -> Result<()> {
 }
 
 pub(crate) fn metadata(metadata: &Option<Struct>) -> Result<()> {
-    let mut values = metadata.iter().flat_map(|object| object.0.fields.values());
-    values.try_for_each(|value| free_form("metadata", value, 1))
+    let Some(Struct(object)) = metadata else { return Ok(()) };
+    integers::check_object(object).map_err(|problem| Error::invalid("metadata", problem))?;
+    object.fields.values().try_for_each(|value| free_form("metadata", value, 1))
+}
+
+fn data(Value(value): &Value) -> Result<()> {
+    integers::check_value(value).map_err(|problem| Error::invalid("data", problem))?;
+    free_form("data", value, 0)
 }
 
 fn parts(parts: &[Part]) -> Result<()> {
@@ -65,7 +71,7 @@ fn parts(parts: &[Part]) -> Result<()> {
         let place = || format!("parts[{index}]");
         match &part.content {
             None => return Err(Error::invalid(place(), "needs one of text, raw, url or data")),
-            Some(Content::Data(data)) => free_form("data", &data.0, 0),
+            Some(Content::Data(value)) => data(value),
             Some(_) => Ok(()),
         }
         .and_then(|()| metadata(&part.metadata))

@@ -1,5 +1,6 @@
 //! The entries of a task's log. Their protobuf encoding is the stored format.
 
+use super::CallRecord;
 use super::raw::{RawArtifactUpdate, RawStatusUpdate};
 use crate::error::Result;
 use crate::proto::stream_response::Payload;
@@ -32,6 +33,12 @@ pub(crate) struct Event {
     /// Why this status fails the task, for operators alone.
     #[prost(string, tag = "8")]
     pub(crate) cause: String,
+    /// The update is a chunk of a file that is whole only once it has had its last chunk.
+    #[prost(bool, tag = "20")]
+    pub(crate) needs_last_chunk: bool,
+    /// The call that made the child which this status names.
+    #[prost(message, optional, boxed, tag = "21")]
+    pub(crate) call: Option<Box<CallRecord>>,
 }
 
 impl Event {

@@ -3,15 +3,14 @@
 //! Readers store them beside the log, and bring them up to date from the events that follow. Their
 //! protobuf encoding is a stored format, but one that is missing is simply made again.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use prost::Message;
 
 use super::Event;
+use super::open_files::{Chunk, OpenFiles};
 use super::parts::field_len;
-use super::raw::{
-    RawArtifact, RawArtifactUpdate, RawContent, RawPart, RawStatusUpdate, RawTask, merge,
-};
+use super::raw::{RawArtifact, RawArtifactUpdate, RawPart, RawStatusUpdate, RawTask, merge};
 use crate::error::Result;
 use crate::proto::{Encoded, TaskState};
 
@@ -33,6 +32,9 @@ pub(crate) struct StatusIndex {
     messages: u64,
     #[prost(uint64, tag = "3")]
     pub(crate) history_bytes: u64,
+    /// The fingerprint of each call that made a child, by its key.
+    #[prost(btree_map = "string, fixed64", tag = "4")]
+    pub(super) fingerprints: BTreeMap<String, u64>,
 }
 
 impl StatusIndex {
@@ -42,6 +44,9 @@ impl StatusIndex {
 
     /// Applies an event, and ignores one for an artifact.
     pub(crate) fn apply(&mut self, event: Event) -> Result<()> {
+        if let Some(call) = event.call {
+            self.fingerprints.insert(call.key, call.fingerprint);
+        }
         if let Some(answer) = event.answer {
             self.add_message(answer.encode_to_vec());
         }
@@ -103,6 +108,8 @@ impl StatusIndex {
 pub(crate) struct ArtifactIndex {
     #[prost(message, repeated, tag = "1")]
     pub(crate) entries: Vec<ArtifactEntry>,
+    #[prost(message, required, tag = "2")]
+    pub(crate) open_files: OpenFiles,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -158,14 +165,16 @@ impl ArtifactIndex {
         self.entries.iter().map(|entry| entry.header.id.clone()).zip(0..).collect()
     }
 
-    /// Applies an event, and ignores one that is not for an artifact.
+    /// Applies the next event, of any kind.
     pub(crate) fn apply(
         &mut self,
         places: &mut HashMap<String, usize>,
         seq: i64,
         event: Event,
     ) -> Result<()> {
+        self.open_files.apply(&event);
         let joins = event.joins_text;
+        let needs_last_chunk = event.needs_last_chunk;
         let Some(RawArtifactUpdate { mut artifact, append, last_chunk, .. }) =
             event.into_artifact()?
         else {
@@ -187,10 +196,15 @@ impl ArtifactIndex {
         }
         (entry.last_seq, entry.is_closed) = (seq, last_chunk);
         entry.content.mark(seq);
+        let mut continues_file = false;
         for part in parts {
             entry.stored_bytes += field_len(part.len()) as u64;
+            let parts_before = entry.content.parts;
             entry.content.add(RawPart::decode(&*part)?, joins)?;
+            continues_file = entry.content.parts == parts_before && entry.content.last.is_file();
         }
+        let chunk = Chunk { is_last: last_chunk, needs_last_chunk, continues_file };
+        self.open_files.add_chunk(&entry.header.id, chunk);
         Ok(())
     }
 }
@@ -226,7 +240,7 @@ impl Content {
 
     /// Whether it is one file, given by its bytes.
     pub(crate) fn is_file(&self) -> bool {
-        self.parts == 1 && matches!(self.last.content, Some(RawContent::Raw(_)))
+        self.parts == 1 && self.last.is_file()
     }
 
     pub(crate) fn media_type(&self) -> &str {

@@ -1,10 +1,12 @@
 //! The lifecycle as pure functions: what a turn may do, which event may follow, and what each
 //! event does to a task.
 
+mod calls;
 pub(crate) mod check;
 mod event;
 mod index;
 mod inline;
+mod open_files;
 mod packed;
 mod parts;
 mod print;
@@ -20,16 +22,17 @@ mod weight;
 pub use turn::StopReason;
 pub use wait::{Wait, WokenBy};
 
+pub(crate) use calls::{Ancestry, CallRecord, PastCall};
 #[cfg(feature = "upstream")]
 pub(crate) use event::drop_closing_part;
 pub(crate) use event::{Event, Run};
 pub(crate) use index::{ArtifactEntry, ArtifactIndex, Content, StatusIndex};
 pub(crate) use inline::{ESCAPED, InlineLimit};
+pub(crate) use open_files::incomplete_file;
 pub(crate) use packed::{ARTIFACT_OVERHEAD, Artifacts, PackedTask, Rope, TaskFold, View};
 pub(crate) use parts::field_len;
 pub(crate) use progress::{Change, Position, Progress, Status};
 pub(crate) use raw::RawPart;
-#[cfg(feature = "admin")]
 pub(crate) use request::{CHILD_KEY_PREFIX, PARENT_KEY};
 pub(crate) use request::{Parent, TurnRequest, WebhookConfig};
 pub(crate) use turn::{Effect, Input, TurnState};

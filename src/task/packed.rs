@@ -6,6 +6,7 @@ use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::index::{ArtifactEntry, StatusIndex};
+use super::open_files::{Chunk, OpenFiles, incomplete_file};
 use super::parts::{PARTS, PIECE_BYTES, Parts, Piece, field_len};
 use super::raw::{RawArtifact, RawArtifactUpdate, RawPart, RawTask, merge};
 use super::{Event, InlineLimit, Shape, Weight};
@@ -57,6 +58,7 @@ impl View {
 #[derive(Default)]
 pub(crate) struct TaskFold {
     pub(crate) statuses: StatusIndex,
+    pub(crate) open_files: OpenFiles,
     artifacts: Vec<PackedArtifact>,
     /// Where each artifact stands in `artifacts`.
     places: HashMap<String, usize>,
@@ -81,11 +83,15 @@ pub(crate) struct PackedTask {
 impl TaskFold {
     /// Applies the next event of a log that is folded from its start.
     pub(crate) fn apply(&mut self, event: Event) -> Result<()> {
+        self.open_files.apply(&event);
         if !event.is_artifact() {
             return self.statuses.apply(event);
         }
         let joins = event.joins_text;
-        let Some(RawArtifactUpdate { mut artifact, append, .. }) = event.into_artifact()? else {
+        let needs_last_chunk = event.needs_last_chunk;
+        let Some(RawArtifactUpdate { mut artifact, append, last_chunk, .. }) =
+            event.into_artifact()?
+        else {
             return Ok(());
         };
         let (parts, known) = (std::mem::take(&mut artifact.parts), self.places.get(&artifact.id));
@@ -95,10 +101,17 @@ impl TaskFold {
             Some(known) => (known.header, known.parts) = (artifact, Parts::default()),
             None => self.add_artifact(artifact, Parts::default(), 0),
         }
-        parts.iter().try_for_each(|part| self.artifacts[place].parts.push(part, joins))
+        let artifact = &mut self.artifacts[place];
+        let mut continues_file = false;
+        for part in &parts {
+            continues_file = artifact.parts.push(part, joins)?;
+        }
+        let chunk = Chunk { is_last: last_chunk, needs_last_chunk, continues_file };
+        self.open_files.add_chunk(&artifact.header.id, chunk);
+        Ok(())
     }
 
-    /// Adds an artifact that an index has found. Returns false if it is shown as a link, and
+    /// Adds an artifact that an index has found. Returns false if its content is not shown, and
     /// otherwise its events must be given to [`apply_indexed`](Self::apply_indexed).
     pub(crate) fn add_indexed(
         &mut self,
@@ -106,6 +119,10 @@ impl TaskFold {
         limit: Option<&InlineLimit>,
     ) -> bool {
         let ArtifactEntry { header, content, first_seq, .. } = entry;
+        if self.open_files.is_cut_short(&header.id, self.statuses.state()) {
+            self.add_artifact(header, Parts::default(), i64::MAX);
+            return false;
+        }
         let (mut parts, task_id) = (Parts::default(), &self.statuses.task.id);
         match limit.map(|limit| (limit.bytes, limit.url(task_id, &header.id))) {
             Some((limit, url))
@@ -131,7 +148,7 @@ impl TaskFold {
         };
         match self.places.get(&artifact.id).and_then(|place| self.artifacts.get_mut(*place)) {
             Some(known) if seq >= known.first_seq => {
-                artifact.parts.iter().try_for_each(|part| known.parts.push(part, joins))
+                artifact.parts.iter().try_for_each(|part| known.parts.push(part, joins).map(drop))
             }
             _ => Ok(()),
         }
@@ -146,7 +163,13 @@ impl TaskFold {
     pub(crate) fn finish(mut self, view: &View, reserved: Reservation) -> PackedTask {
         self.statuses.trim(view.history);
         self.artifacts.retain(|artifact| view.shows(&artifact.header));
-        self.artifacts.iter_mut().for_each(|artifact| artifact.parts.close());
+        for artifact in &mut self.artifacts {
+            if self.open_files.is_cut_short(&artifact.header.id, self.statuses.state()) {
+                artifact.parts = Parts::default();
+                artifact.parts.push_whole(&recode(&incomplete_file()).unwrap_or_default());
+            }
+            artifact.parts.close();
+        }
         let mut header = self.statuses.task;
         let history = std::mem::take(&mut header.history);
         let mut task = PackedTask { header, artifacts: self.artifacts, history, reserved };

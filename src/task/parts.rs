@@ -39,13 +39,14 @@ pub(super) struct LongPart {
 }
 
 impl Parts {
-    /// Adds a part. If it `joins`, it may become one with the last.
-    pub(super) fn push(&mut self, encoded: &[u8], joins: bool) -> Result<()> {
+    /// Adds a part. If it `joins`, it may become one with the last. Returns whether it has so continued a file.
+    pub(super) fn push(&mut self, encoded: &[u8], joins: bool) -> Result<bool> {
         let mut header = RawPart::decode(encoded)?;
         let content = header.take_text_or_file();
         match (content, &mut self.open) {
             (Some(content), Some(open)) if joins && open.header.is_continued_by(&header) => {
                 open.append(&content);
+                return Ok(header.is_file());
             }
             (Some(content), _) => {
                 self.close();
@@ -60,7 +61,7 @@ impl Parts {
                 self.push_whole(&header);
             }
         }
-        Ok(())
+        Ok(false)
     }
 
     /// Finishes the last part. This must be called before `pieces` is used.

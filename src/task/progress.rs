@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use prost::Message as _;
 
 use super::event::drop_closing_part;
-use super::{Event, check};
+use super::{CallRecord, Event, check};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{
@@ -40,6 +40,8 @@ pub(crate) struct Status {
     pub(crate) keeps_running: bool,
     /// The agent was unavailable for this reason, so the task goes back to waiting.
     pub(crate) declined: Option<Box<str>>,
+    /// The call that made the child which the metadata names.
+    pub(crate) call: Option<Box<CallRecord>>,
 }
 
 impl Change {
@@ -101,7 +103,7 @@ pub(crate) struct Progress {
     pub(crate) artifact_ids: BTreeSet<String>,
     pub(crate) size_limit: usize,
     pub(crate) joins_text: bool,
-    /// The artifacts whose chunks are joined even if `joins_text` is off.
+    /// The artifacts that file streams write. Their chunks are joined even if `joins_text` is off.
     pub(crate) file_ids: BTreeSet<String>,
     /// The number of the attempt that writes the next event.
     pub(crate) attempt: u32,
@@ -215,11 +217,12 @@ impl Progress {
                 update.task_id.clear();
                 update.context_id.clear();
                 let is_file = |it: &Artifact| self.file_ids.contains(&it.artifact_id);
-                let joins_text = update.append
-                    && (self.joins_text || update.artifact.as_ref().is_some_and(is_file));
+                let is_file = update.artifact.as_ref().is_some_and(is_file);
+                let joins_text = update.append && (self.joins_text || is_file);
+                let needs_last_chunk = is_file && !update.last_chunk;
                 // An empty last chunk is stored without its part, so that it adds nothing to the artifact.
                 let only_closes = drop_closing_part(&mut update);
-                Event { joins_text, only_closes, ..Event::for_artifact(&update) }
+                Event { joins_text, only_closes, needs_last_chunk, ..Event::for_artifact(&update) }
             }
         }
     }
@@ -230,6 +233,7 @@ impl Progress {
         Event {
             ends_turn,
             declined: new.declined.map(Into::into),
+            call: new.call,
             ..Event::showing(Payload::StatusUpdate(TaskStatusUpdateEvent {
                 status: Some(status(new.state, message, stamp)),
                 metadata: new.metadata,

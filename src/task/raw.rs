@@ -109,6 +109,10 @@ impl RawPart {
         matches!(self.content, Some(RawContent::Text(_)))
     }
 
+    pub(super) fn is_file(&self) -> bool {
+        matches!(self.content, Some(RawContent::Raw(_)))
+    }
+
     /// Takes the bytes out of a text or a file, and leaves it empty.
     pub(super) fn take_text_or_file(&mut self) -> Option<Vec<u8>> {
         match &mut self.content {

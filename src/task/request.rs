@@ -67,6 +67,9 @@ pub(crate) struct Parent {
     /// How many ancestors the child has.
     #[prost(uint32, tag = "5")]
     pub(crate) depth: u32,
+    /// The contexts of those ancestors.
+    #[prost(string, repeated, tag = "20")]
+    pub(crate) context_ids: Vec<String>,
 }
 
 impl Parent {

@@ -23,6 +23,12 @@ use crate::task::{Content, ESCAPED};
 pub(super) const COMPLETE: HeaderName = HeaderName::from_static("a2ad-artifact-complete");
 pub(super) const TASK_STATE: HeaderName = HeaderName::from_static("a2ad-task-state");
 
+/// The longest name that common file systems take.
+const FILENAME_BYTES: usize = 255;
+
+/// This is room for an extension of several parts, such as `.backup.tar.gz`.
+const EXTENSION_BYTES: usize = 20;
+
 impl RequestHandler {
     pub(super) async fn download(
         &self,
@@ -47,8 +53,12 @@ impl RequestHandler {
 
     /// What a request's query selects of an artifact.
     pub(crate) fn selection(head: &Parts, artifact: &str) -> Result<Selection> {
-        let (event, part) = (number(head, "event")?, number(head, "part")?);
-        Ok(Selection { artifact_id: artifact.into(), event, part })
+        Ok(Selection {
+            artifact_id: artifact.into(),
+            event: parameter(head, "event", "a whole number")?,
+            part: parameter(head, "part", "a whole number")?,
+            accepts_partial: parameter(head, "partial", "true or false")?.unwrap_or(false),
+        })
     }
 
     pub(crate) fn send_file(
@@ -68,10 +78,10 @@ impl RequestHandler {
     }
 }
 
-fn number<T: std::str::FromStr>(head: &Parts, name: &str) -> Result<Option<T>> {
+fn parameter<T: std::str::FromStr>(head: &Parts, name: &str, expected: &str) -> Result<Option<T>> {
     let mut query = url::form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
     let value = query.find(|(key, _)| key == name).map(|(_, value)| value.parse());
-    value.transpose().map_err(|_| Error::invalid(name, "must be a whole number"))
+    value.transpose().map_err(|_| Error::invalid(name, format!("must be {expected}")))
 }
 
 /// The response without its body, and the bytes that its body is to have, if it has one.
@@ -128,7 +138,11 @@ fn describe(head: &Parts, download: &Download) -> (Response, Option<Range<u64>>)
 fn parse_range(header: &str, length: u64) -> Option<Range<u64>> {
     let (first, last) = header.strip_prefix("bytes=")?.split_once('-')?;
     Some(match (first.trim(), last.trim()) {
-        ("", suffix) => length.saturating_sub(suffix.parse().ok()?)..length,
+        ("", suffix) => match suffix.parse().ok()? {
+            // The end of an empty file is all of it, which no `Content-Range` can express.
+            1.. if length == 0 => return None,
+            suffix => length.saturating_sub(suffix)..length,
+        },
         (first, "") => first.parse().ok()?..length,
         (first, last) => {
             let (first, last): (u64, u64) = (first.parse().ok()?, last.parse().ok()?);
@@ -147,7 +161,7 @@ fn media_type(content: &Content) -> HeaderValue {
 
 /// Names the file as RFC 6266 says, without any folders, and in plain ASCII too for older clients.
 fn disposition(filename: &str) -> String {
-    let name = format!("{:.200}", filename.rsplit(['/', '\\']).next().unwrap_or_default());
+    let name = shortened(filename.rsplit(['/', '\\']).next().unwrap_or_default());
     let is_plain = |it: char| it.is_ascii_alphanumeric() || " -_.()".contains(it);
     match name.replace(|it| !is_plain(it), "_") {
         _ if name.is_empty() => "attachment".into(),
@@ -158,4 +172,16 @@ fn disposition(filename: &str) -> String {
             format!("attachment; filename=\"{plain}\"; filename*=UTF-8''{exact}")
         }
     }
+}
+
+/// Cuts the stem of a name that is too long, and keeps its extension.
+fn shortened(name: &str) -> String {
+    if name.len() <= FILENAME_BYTES {
+        return name.into();
+    }
+    let mut dots = name.match_indices('.').map(|(at, _)| at);
+    let dot = dots.find(|at| name.len() - at <= EXTENSION_BYTES);
+    let (stem, extension) = name.split_at(dot.unwrap_or(name.len()));
+    let end = (0..=FILENAME_BYTES - extension.len()).rfind(|at| stem.is_char_boundary(*at));
+    format!("{}{extension}", &stem[..end.unwrap_or_default()])
 }

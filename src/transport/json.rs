@@ -23,6 +23,7 @@ use crate::budget::{Reservation, SMALL};
 use crate::error::{ERROR_DOMAIN, Error, Kind, Result};
 use crate::offload::offload_if;
 use crate::proto::json;
+use crate::proto::lossless::{self, Refusal};
 use crate::proto::v0_3::upgrade;
 use crate::service::{Call, EventStream, Reply};
 use crate::task::{Weight, check};
@@ -61,19 +62,8 @@ impl RequestHandler {
                     .because("the only Content-Encoding accepted is gzip"));
             }
         };
-        let parse = |body: Bytes| {
-            json::parse(&body).map_err(|cause| match cause.to_string() {
-                cause if cause.starts_with("recursion limit") => check::too_deep("request"),
-                _ if str::from_utf8(&body).is_err() => {
-                    Kind::MalformedJson.because(format!("the body is not UTF-8: {cause}"))
-                }
-                cause => {
-                    Kind::MalformedJson.because(format!("the body is not valid JSON: {cause}"))
-                }
-            })
-        };
         let body = (std::mem::take(&mut received.body), is_gzip);
-        self.decode(body, &mut received.reserved, Weight::of_json, parse).await
+        self.decode(body, &mut received.reserved, Weight::of_json, parse_body).await
     }
 
     /// Runs an operation. Also returns the extensions that are active for it, as a header's value.
@@ -195,6 +185,22 @@ impl Answer {
             _ => Box::pin(stream::iter([Err(Error::internal("not a stream"))])),
         }
     }
+}
+
+fn parse_body(body: Bytes) -> Result<Json> {
+    let cause = match lossless::parse(&body) {
+        Ok(json) => return Ok(json),
+        Err(Refusal::Lossy(json::Mismatch { field, problem })) => {
+            // JSON-RPC names a field as the other bindings do, without its envelope.
+            return Err(Error::invalid(field.strip_prefix("params.").unwrap_or(&field), problem));
+        }
+        Err(Refusal::NotJson(cause)) => cause.to_string(),
+    };
+    if cause.starts_with("recursion limit") {
+        return Err(check::too_deep("request"));
+    }
+    let expected = if str::from_utf8(&body).is_ok() { "valid JSON" } else { "UTF-8" };
+    Err(Kind::MalformedJson.because(format!("the body is not {expected}: {cause}")))
 }
 
 fn read<T: DeserializeOwned>(params: Params) -> Result<T> {

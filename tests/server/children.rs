@@ -42,6 +42,8 @@ on_both_stores!(
     parents_that_wait_in_place_starve_no_child_of_a_slot_or_a_quota,
     retention_keeps_a_child_until_its_parent_has_ended,
     the_timeout_covers_no_parked_time,
+    a_used_key_with_another_message_or_agent_fails_the_parent,
+    retention_removes_a_detached_child_whose_key_stays_taken,
 );
 
 /// Serves `parent` as the default agent, which may call itself and the agent `demo`.
@@ -72,7 +74,7 @@ async fn a_parent_wakes_once_with_all_its_children_and_each_names_the_other(buil
         }
         let task = turn.accept();
         let first = task.call(Call::new("a", "demo", "one")).await?;
-        assert_eq!(task.call(Call::new("a", "demo", "other")).await?, first);
+        assert_eq!(task.call(Call::new("a", "demo", Message::user("one"))).await?, first);
         task.call(Call::new("b", "demo", "sleep 100")).await?;
         task.call(Call::new("c", "", "leaf")).await?;
         if task.woken_by().is_none() {
@@ -262,6 +264,67 @@ async fn retention_keeps_a_child_until_its_parent_has_ended(builder: Builder) {
     }
     assert_eq!(events.rest().await.last().unwrap(), "Completed: kept");
     eventually("the child to go", async || demo.get(&child).await.err()).await;
+}
+
+async fn a_used_key_with_another_message_or_agent_fails_the_parent(builder: Builder) {
+    async fn parent(turn: Turn) -> AgentResult {
+        let task = turn.accept();
+        for call in task.text().split(',') {
+            let (agent, city) = call.split_once(':').unwrap();
+            task.call(Call::new("forecast", agent, Message::user(city))).await?;
+        }
+        // This makes the log so long that it is read through its index.
+        task.progress("x".repeat(200_000)).await?;
+        Ok(task.input_required("More?"))
+    }
+    let (_server, client, demo) = serve(builder, parent).await;
+    let refusal = "the key \"forecast\" already names a different call";
+    for other in ["demo:Lima", ":Oslo"] {
+        let task = client.run("demo:Oslo").await;
+        assert_eq!(said(&client.run(answer_to(&task, "demo:Oslo")).await), "More?");
+        assert_has(&said(&client.run(answer_to(&task, other)).await), refusal);
+    }
+    assert_has(&said(&client.run("demo:Oslo,demo:Lima").await), refusal);
+    assert_eq!(demo.list(json!({})).await.unwrap().total_size, 3);
+}
+
+async fn retention_removes_a_detached_child_whose_key_stays_taken(builder: Builder) {
+    async fn parent(turn: Turn) -> AgentResult {
+        let task = turn.accept();
+        let id = task.call(Call::new("pay", "demo", "hi").detached()).await?;
+        if task.text() == "await" {
+            task.await_child("pay").await?;
+        }
+        Ok(task.input_required(id))
+    }
+    let (_server, client, demo) = serve(builder.retain(Duration::from_millis(200)), parent).await;
+    let task = client.run("go").await;
+    let child = said(&task);
+    eventually("the child to go", async || demo.get(&child).await.err()).await;
+    assert_eq!(said(&client.run(answer_to(&task, "again")).await), child);
+    assert_eq!(demo.list(json!({})).await.unwrap().total_size, 0);
+    let events = client.subscribe(&task.id).await.unwrap();
+    // The parent may itself be removed before its reply is read.
+    drop(client.try_run(answer_to(&task, "await")).await);
+    match events.try_rest().await {
+        Ok(events) => assert_has(&brief(events.last().unwrap()), "which has been removed"),
+        Err(gone) => assert_eq!(gone.reason, "TASK_NOT_FOUND"),
+    }
+}
+
+#[tokio::test]
+async fn an_agent_cannot_write_the_keys_that_name_its_parent_and_its_children() {
+    async fn parent(turn: Turn) -> AgentResult {
+        let task = turn.accept();
+        let id = task.call(Call::new("a", "demo", "hi")).await?;
+        let keys = ["a2ad/parent", "a2ad/child/a", "a2ad/child/b", "own"];
+        task.set_metadata(Struct::from_iter(keys.map(|key| (key, 1)))).await?;
+        Ok(task.complete_with(id))
+    }
+    let (_server, client, _) = serve(Server::builder().storage(Storage::memory()), parent).await;
+    let task = client.run("go").await;
+    let child = json!({"taskId": said(&task), "agent": "demo"});
+    assert_eq!(task.metadata.unwrap().to_json(), json!({"a2ad/child/a": child, "own": 1}));
 }
 
 async fn the_timeout_covers_no_parked_time(builder: Builder) {

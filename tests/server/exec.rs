@@ -71,7 +71,7 @@ async fn the_environment_has_the_ids_and_none_of_the_servers_settings() {
 async fn output_streams_as_it_comes_and_a_split_character_stays_whole() {
     let server = Daemon::start(&[
         "--exec",
-        r"printf 'a\352\260'; until [ -e go ]; do sleep 0.01; done; printf '\200\377b'",
+        r"printf 'a\352\260'; until [ -e go ]; do sleep 0.01; done; printf '\200b'",
     ])
     .await;
     let mut events = server.client().stream("hi").await.unwrap();
@@ -83,7 +83,21 @@ async fn output_streams_as_it_comes_and_a_split_character_stays_whole() {
     std::fs::write(server.setup.path("go"), "").unwrap();
     let rest = events.try_rest().await.unwrap();
     assert!(matches!(&rest[rest.len() - 2], Payload::ArtifactUpdate(update) if update.last_chunk));
-    assert_eq!(output(&server.client().get(&id).await.unwrap()), "a가\u{fffd}b");
+    assert_eq!(output(&server.client().get(&id).await.unwrap()), "a가b");
+}
+
+#[tokio::test]
+async fn output_that_is_not_text_fails_the_task_and_names_the_option() {
+    for (command, text) in [
+        (r"printf '\211PNG'", ""),
+        (r"printf 'caf\351 au lait'; sleep 600", "caf"),
+        (r"printf 'a\352\260'", "a"),
+    ] {
+        let task = run(command, "hi").await;
+        assert_eq!((task.state(), &*output(&task)), (TaskState::Failed, text));
+        assert_has(&said(&task), "--output-type");
+    }
+    assert_has(&said(&run(r"printf 'a\352'; exit 3", "hi").await), "status 3");
 }
 
 #[tokio::test]

@@ -144,13 +144,11 @@ async fn a_bad_line_fails_the_task_and_the_log_quotes_it_and_says_why() {
 #[tokio::test]
 async fn another_key_beside_an_event_is_ignored_with_one_warning_in_a_turn() {
     let server = scripted().await;
-    for (key, value) in [("checkpiont", "1"), ("answer", r#""42""#), ("memory", "[]")] {
-        let line = BUSY.replacen('{', &format!(r#"{{"{key}":{value},"#), 1);
-        let task = play(&server, &printing(&[&line, &line, HELLO])).run("hi").await;
-        assert_eq!(history(&task), ["hi", "Busy.", "Busy.", "hello"]);
-        assert!(server.logged(key).await.contains("is ignored"));
-    }
-    assert_eq!(server.setup.log().matches("is ignored").count(), 3);
+    let line = BUSY.replacen('{', r#"{"checkpiont":1,"#, 1);
+    let task = play(&server, &printing(&[&line, &line, HELLO])).run("hi").await;
+    assert_eq!(history(&task), ["hi", "Busy.", "Busy.", "hello"]);
+    assert!(server.logged("checkpiont").await.contains("is ignored"));
+    assert_eq!(server.setup.log().matches("is ignored").count(), 1);
 }
 
 #[tokio::test]
@@ -161,5 +159,36 @@ async fn a_program_is_given_the_memory_that_an_earlier_turn_of_its_conversation_
     for (context, said) in [("c", "new"), ("c", "known"), ("d", "new")] {
         let events = client.stream(in_context(context, "hi")).await.unwrap().rest().await;
         assert_eq!(events, [format!("message {said}")]);
+    }
+}
+
+#[tokio::test]
+async fn a_checkpoint_and_a_memory_come_back_as_they_were_written() {
+    let server = scripted().await;
+    let value = r#"{"pear": 9, "fig": {"z": 1.50, "a": 1234567890123456789}, "apple": [1e2]}"#;
+    let line = format!(r#"{{ "memory" : {value} , "wait": null, "checkpoint":{value}}}"#);
+    let asked = play(&server, &printing(&[&line, ASK])).run("hi").await;
+    let server = server.crash_and_restart().await;
+    play(&server, "").run(answer_to(&asked, "now")).await;
+    let input = std::fs::read_to_string(server.setup.path("input")).unwrap();
+    assert_has(&input, &format!(r#""checkpoint":{value}"#));
+    assert_has(&input, &format!(r#""memory":{value}"#));
+}
+
+#[tokio::test]
+async fn a_line_that_would_lose_a_value_fails_the_task_and_the_log_names_the_place() {
+    let server = scripted().await;
+    let message = r#"{"parts":[{"data":{"order":1234567890123456789}}]}"#;
+    for (line, place) in [
+        (format!(r#"{{"message":{message}}}"#), "message.parts[0].data: the integer at `order`"),
+        (
+            format!(r#"{{"call":{{"key":"a","agent":"","message":{message}}}}}"#),
+            "call.message: parts[0].data: the integer at `order`",
+        ),
+        (r#"{"checkpoint":[123456789012345678901234567890]}"#.into(), "checkpoint[0]: the integer"),
+        (r#"{"memory":{"a":1,"a":2}}"#.into(), "memory.a: is given twice"),
+    ] {
+        assert_eq!(play(&server, &printing(&[&line])).run("hi").await.state(), TaskState::Failed);
+        server.logged(place).await;
     }
 }

@@ -1,5 +1,7 @@
 //! Artifacts as downloads, links in place of large parts, and files larger than one event.
 
+mod cut_short;
+
 use a2ad::proto::part::Content;
 use a2ad::proto::stream_response::Payload;
 use a2ad::proto::*;
@@ -132,6 +134,29 @@ async fn a_filename_or_a_media_type_cannot_break_out_of_its_header() {
     assert!(!got.header("content-disposition").contains("a\";"), "{:?}", got.headers);
     let got = download(Part::raw("a").with_media_type("a/b\r\nx-extra: 1")).await;
     assert_eq!(got.header("content-type"), BYTES);
+}
+
+#[tokio::test]
+async fn a_long_name_loses_the_end_of_its_stem_and_keeps_its_extension() {
+    let server = Daemon::start(&["--store", "memory"]).await;
+    for (name, ending) in [
+        (format!("{}.csv.gz", "a".repeat(300)), format!("\"{}.csv.gz\"", "a".repeat(248))),
+        (format!("{}.pdf", "é".repeat(200)), format!("''{}.pdf", "%C3%A9".repeat(125))),
+        (format!("v1.{}", "b".repeat(300)), format!("\"v1.{}\"", "b".repeat(252))),
+    ] {
+        let task = server.client().run(of_parts(&[Part::raw("a").with_filename(name)])).await;
+        let got = get(&server.url(&path(&task)), &[]).await;
+        assert!(got.header("content-disposition").ends_with(&ending), "{:?}", got.headers);
+    }
+}
+
+#[tokio::test]
+async fn the_end_of_an_empty_file_is_the_whole_file() {
+    let server = Daemon::start(&["--store", "memory"]).await;
+    let url = server.url(&path(&server.client().run(of_parts(&[Part::raw("")])).await));
+    for (range, status) in [("bytes=-5", 200), ("bytes=-0", 416), ("bytes=0-", 416)] {
+        assert_eq!(get(&url, &[("range", range)]).await.status, status, "{range}");
+    }
 }
 
 #[tokio::test]

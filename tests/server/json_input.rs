@@ -98,6 +98,72 @@ async fn a_malformed_body_gets_an_error_that_names_the_place_and_stores_nothing(
     assert_eq!(client.list(json!({})).await.unwrap().total_size, 0);
 }
 
+#[tokio::test]
+async fn a_value_that_would_read_back_as_another_is_refused_with_its_name() {
+    let (server, client) = Embedded::of(Demo::default()).await;
+    let with = |part: &str| CLEAN.replace(r#"{"text":"안녕"}"#, part);
+    let digits = "would lose its last digits, since numbers are doubles; send it as a string";
+    for (body, expected) in [
+        (
+            with(r#"{"data":{"orders":[{"id":1234567890123456789}]}}"#),
+            format!("message.parts[0].data: the integer at `orders[0].id` {digits}"),
+        ),
+        (
+            with(r#"{"text":"a","metadata":{"id":-9007199254740993}}"#),
+            format!("message.parts[0].metadata: the integer at `id` {digits}"),
+        ),
+        (
+            with(r#"{"data":18446744073709551615}"#),
+            format!("message.parts[0].data: the integer {digits}"),
+        ),
+        (
+            with(r#"{"data":["\"1",-2.5e3,1e30,7,18446744073709551617]}"#),
+            format!("message.parts[0].data[4]: the integer {digits}"),
+        ),
+        (
+            with(r#"{"data":{"amount":5,"amount":500}}"#),
+            "message.parts[0].data.amount: is given twice, with different values; give it once"
+                .into(),
+        ),
+    ] {
+        assert_eq!(post(&server, body.clone(), "identity").await["error"]["message"], expected);
+        let call = format!(r#"{{"jsonrpc":"2.0","id":1,"method":"SendMessage","params":{body}}}"#);
+        let answer = http().post(server.url("/")).body(call).send().await.unwrap().text().await;
+        let error = &serde_json::from_str::<Json>(&answer.unwrap()).unwrap()["error"];
+        assert_eq!((&error["code"], &error["message"]), (&json!(-32602), &json!(expected)));
+    }
+    assert_eq!(client.list(json!({})).await.unwrap().total_size, 0);
+
+    let exact =
+        "[1152921504606846976,-9223372036854775808,9223372036854775808,100000000000000000000,0.1]";
+    let body = with(&format!(r#"{{"data":1,"data":1}},{{"data":{exact}}}"#));
+    assert_eq!(
+        post(&server, body, "identity").await["task"]["artifacts"][0]["parts"][1]["data"],
+        serde_json::from_str::<Json>(exact).unwrap()
+    );
+}
+
+#[tokio::test]
+async fn an_integer_that_rust_code_cannot_keep_is_refused_wherever_it_is_sent() {
+    const ORDER: u64 = 1_234_567_890_123_456_789;
+    let part = || Part::data(json!({"order": ORDER}));
+    let agent = move |turn: a2ad::Turn| async move {
+        let task = turn.accept();
+        match &*task.text() {
+            "data" => drop(task.add_artifact(Artifact::new("a", part())).await?),
+            "metadata" => task.set_metadata(Struct::from_iter([("order", ORDER)])).await?,
+            _ => drop(task.call(a2ad::Call::new("a", "", part())).await?),
+        }
+        a2ad::AgentResult::Ok(task.complete())
+    };
+    let (_server, client) = Embedded::of(a2ad::AgentConfig::new(agent).calls("")).await;
+    for text in ["data", "metadata", "call"] {
+        assert_has(&said(&client.run(text).await), "data: the integer at `order` would lose");
+    }
+    let request = SendMessageRequest::from(Message::user(part()));
+    assert_has(client.grpc().send_message(request).await.unwrap_err().message(), "as a string");
+}
+
 #[test]
 fn timestamps_parse_with_any_offset_and_print_in_utc_in_groups_of_three() {
     for (given, printed) in [

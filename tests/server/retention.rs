@@ -69,3 +69,16 @@ async fn a_full_disk_clears_itself_once_its_tasks_are_old_enough() {
         eventually("room", async || is_stored().await.then_some(())).await;
     }
 }
+
+#[tokio::test]
+async fn a_direct_reply_that_only_reads_the_memory_makes_it_young_again() {
+    let program = r#"grep -q Ada || echo '{"memory":{"name":"Ada"}}'
+        echo '{"message":{"parts":[{"text":"hello"}]}}'"#;
+    let server = Daemon::start(&["--exec-json", program]).await;
+    server.client().send(in_context("talk", "hi")).await.unwrap();
+    let store = rusqlite::Connection::open(server.setup.path("a2ad.db")).unwrap();
+    store.execute("UPDATE memories SET stamp = 1", []).unwrap();
+    server.client().send(in_context("talk", "hi")).await.unwrap();
+    let stamp = || store.query_row("SELECT stamp FROM memories", [], |row| row.get::<_, i64>(0));
+    eventually("a newer stamp", async || (stamp().unwrap() > 1).then_some(())).await;
+}

@@ -31,7 +31,8 @@ async fn nothing_is_acknowledged_once_the_file_is_no_longer_the_servers() {
         change(&server.setup).unwrap();
         assert_eq!(server.client().send("after").await.unwrap_err().code, Code::Unavailable);
         assert!(server.logged("while the server was running").await.contains(cause), "{cause}");
-        assert_eq!(http().get(server.url("/readyz")).send().await.unwrap().status(), 503);
+        let status = async || http().get(server.url("/readyz")).send().await.unwrap().status();
+        eventually("readiness to fail", async || (status().await == 503).then_some(())).await;
     }
 }
 
@@ -67,6 +68,30 @@ async fn a_log_that_is_deleted_after_a_crash_is_missed() {
 }
 
 #[tokio::test]
+async fn a_file_that_ends_within_a_page_is_refused_unless_the_log_has_that_page() {
+    let server = Daemon::start(&[]).await;
+    server.client().run("hi").await;
+    let setup = server.setup.clone();
+    server.signal(rustix::process::Signal::TERM);
+    server.exit().await;
+    let length = fs::metadata(setup.path("a2ad.db")).unwrap().len();
+    let whole = fs::read(setup.path("a2ad.db")).unwrap();
+    cut(&setup, "a2ad.db", length - 2000).unwrap();
+    for command in [&["serve", "--listen", "0"][..], &["backup", "copy.db"], &["verify"]] {
+        assert_has(&setup.refusal(command).await, "cut short");
+    }
+
+    // The task is too small to start a checkpoint. The file is then made to look as if one had begun,
+    // and the disk had filled while it added a page.
+    let server = setup.file("a2ad.db", &whole).start().await;
+    let text: String = (0..400).map(|_| uuid::Uuid::new_v4().to_string()).collect();
+    let task = server.client().run(&*text).await;
+    let setup = server.kill().await;
+    cut(&setup, "a2ad.db", fs::metadata(setup.path("a2ad.db")).unwrap().len() + 2000).unwrap();
+    assert!(setup.start().await.client().get(&task.id).await.unwrap() == task);
+}
+
+#[tokio::test]
 async fn another_program_may_checkpoint_and_empty_the_log() {
     let server = Daemon::start(&[]).await;
     let other = rusqlite::Connection::open(server.setup.path("a2ad.db")).unwrap();
@@ -93,7 +118,7 @@ async fn a_file_that_was_cut_short_does_not_start_as_a_smaller_store() {
     server.signal(rustix::process::Signal::TERM);
     server.exit().await;
     let whole = fs::read(setup.path("a2ad.db")).unwrap();
-    for (length, cause) in [(0, "cut short"), (whole.len() / 2, "malformed")] {
+    for (length, cause) in [(0, "cut short"), (whole.len() / 8192 * 4096, "malformed")] {
         let setup = setup.clone().file("a2ad.db", &whole[..length]);
         let line = setup.refusal(&["serve", "--listen", "0"]).await;
         assert!(line.contains(cause), "{line}");

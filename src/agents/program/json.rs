@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use serde::Serialize;
-use serde_json::{Map, Value as Json};
 use tokio::time::timeout;
 
 use super::line::Line;
@@ -14,7 +13,7 @@ use crate::agents::forwarder::EventForwarder;
 use crate::agents::process_group::TERM_TIMEOUT;
 use crate::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::stream_response::Payload;
-use crate::proto::{Message, Struct, Task};
+use crate::proto::{JsonText, Message, Struct, Task};
 use crate::{AgentResult, BoxError, Turn, WokenBy};
 
 /// How long a program may take to exit by itself after its last event, before it gets TERM.
@@ -45,8 +44,8 @@ pub(super) async fn run(command: &str, turn: Turn) -> AgentResult {
     outcome
 }
 
-/// The program's input. It is printed straight from the tasks, since a JSON value would take many times
-/// their memory.
+/// The program's input, apart from the checkpoint and the memory, which are text already. It is printed
+/// straight from the tasks, since a JSON value would take many times their memory.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Input<'a> {
@@ -58,8 +57,6 @@ struct Input<'a> {
     attempt: u32,
     wakes: u32,
     message_position: u64,
-    checkpoint: Option<&'a Json>,
-    memory: Map<String, Json>,
     metadata: Struct,
     accepted_output_modes: &'a [String],
     extensions: &'a [String],
@@ -81,8 +78,6 @@ async fn input(turn: &Turn) -> Result<Vec<u8>, BoxError> {
         attempt: turn.attempt(),
         wakes: turn.wakes(),
         message_position: turn.message_position(),
-        checkpoint: turn.checkpoint(),
-        memory: turn.memory().await?,
         metadata: turn.metadata().cloned().unwrap_or_default(),
         accepted_output_modes: turn.accepted_output_modes(),
         extensions: turn.extensions(),
@@ -96,8 +91,20 @@ async fn input(turn: &Turn) -> Result<Vec<u8>, BoxError> {
     let has_tasks =
         !input.referenced_tasks.is_empty() || input.children.iter().any(|it| !it.is_empty());
     let mut line = compute_if(has_tasks, move || serde_json::to_vec(&input)).await?;
+    add_member(&mut line, "checkpoint", turn.checkpoint_text().map_or("null", JsonText::as_str));
+    let memory = turn.memory_text().await?;
+    add_member(&mut line, "memory", memory.as_ref().map_or("{}", JsonText::as_str));
     line.push(b'\n');
     Ok(line)
+}
+
+/// Adds a member to a printed object that has some already, and keeps the object on one line.
+fn add_member(object: &mut Vec<u8>, key: &str, json: &str) {
+    object.pop();
+    object.extend(format!(r#","{key}":"#).bytes());
+    // JSON can have a line break only between its tokens.
+    object.extend(json.bytes().filter(|byte| !matches!(byte, b'\n' | b'\r')));
+    object.push(b'}');
 }
 
 async fn forward_lines(lines: &mut Lines, turn: Turn) -> AgentResult {
@@ -108,10 +115,14 @@ async fn forward_lines(lines: &mut Lines, turn: Turn) -> AgentResult {
             stopped = turn.stopped() => return Err(stopped.into()),
         };
         let Output::Line(line) = &mut output else { break output };
-        line.memory.take().into_iter().for_each(|memory| turn.remember(memory));
+        if let Some(memory) = line.memory.take() {
+            turn.remember_text(memory);
+        }
         match output {
             Output::Line(Line { event: Some(Payload::Message(message)), checkpoint, .. }) => {
-                checkpoint.into_iter().for_each(|checkpoint| turn.checkpoint_next(checkpoint));
+                if let Some(checkpoint) = checkpoint {
+                    turn.checkpoint_text_next(checkpoint);
+                }
                 lines.exiting = true;
                 return Ok(turn.reply(message));
             }
@@ -126,7 +137,9 @@ async fn forward_lines(lines: &mut Lines, turn: Turn) -> AgentResult {
             Output::End(Some(failure)) => return Ok(failure.end(forwarder.task)),
             Output::End(None) => return Ok(forwarder.finish()),
         };
-        memory.into_iter().for_each(|memory| forwarder.task.remember(memory));
+        if let Some(memory) = memory {
+            forwarder.task.remember_text(memory);
+        }
         if let Some(command) = command {
             if let Some(wait) = forwarder.command(command, checkpoint).await? {
                 lines.exiting = true;
@@ -201,11 +214,7 @@ impl Lines {
         if let Some(key) = line.ignored_key.as_ref().filter(|_| !self.has_warned) {
             self.has_warned = true;
             let (number, key) = (self.count, format!("{key:.100}"));
-            tracing::warn!(
-                number,
-                key,
-                "a key in the program's line is misspelt or has the wrong type, and is ignored"
-            );
+            tracing::warn!(number, key, "a key in the program's line is unknown, and is ignored");
         }
         Output::Line(line)
     }

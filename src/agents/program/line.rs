@@ -2,11 +2,12 @@
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value as Json};
+use serde_json::Value as Json;
 
 use crate::agents::forwarder::{Command, check_event, check_weight};
+use crate::proto::lossless::{self, Refusal};
 use crate::proto::stream_response::Payload;
-use crate::proto::{Message, StreamResponse, json};
+use crate::proto::{JsonText, Message, StreamResponse, json};
 use crate::task::{AwaitedChildren, Weight, check};
 use crate::{Call, Wait};
 
@@ -19,8 +20,8 @@ const EVENT_KEYS: [&str; 6] =
 pub(super) struct Line {
     pub(super) event: Option<Payload>,
     pub(super) command: Option<Command>,
-    pub(super) checkpoint: Option<Json>,
-    pub(super) memory: Option<Map<String, Json>>,
+    pub(super) checkpoint: Option<JsonText>,
+    pub(super) memory: Option<JsonText>,
     /// A key beside the event that has no effect.
     pub(super) ignored_key: Option<String>,
 }
@@ -29,17 +30,23 @@ impl Line {
     /// Parses a line. The error says what is wrong, and may quote the line.
     pub(super) fn parse(text: &[u8]) -> Result<Self, String> {
         check_weight(text.len(), || Weight::of_json(text))?;
-        let mut line = json::parse(text).map_err(|cause| match cause.is_eof() {
-            true => "it is not JSON: it ends inside a value; print each event on one line".into(),
-            false => format!("it is not JSON: {cause}"),
+        let mut line = lossless::parse(text).map_err(|refusal| match refusal {
+            Refusal::NotJson(cause) if cause.is_eof() => {
+                "it is not JSON: it ends inside a value; print each event on one line".into()
+            }
+            Refusal::NotJson(cause) => format!("it is not JSON: {cause}"),
+            Refusal::Lossy(mismatch) => mismatch.to_string(),
         })?;
         let fields = line.as_object_mut().ok_or("it is not a JSON object")?;
         let checkpoint = fields.remove("checkpoint");
+        let checkpoint = checkpoint.and_then(|_| JsonText::member_of(text, "checkpoint"));
+        let checkpoint =
+            checkpoint.map(JsonText::new).transpose().map_err(|it| format!("checkpoint: {it}"))?;
         fields.retain(|_, value| !value.is_null());
-        let mut take = |key: &str| fields.remove(key);
-        let memory: Option<_> = serde_json::from_value(take("memory").unwrap_or_default())
-            .map_err(|_| "memory: must be an object")?;
-        let command = take_command(take)?;
+        let memory = fields.remove("memory").and_then(|_| JsonText::member_of(text, "memory"));
+        let memory =
+            memory.map(JsonText::object).transpose().map_err(|_| "memory: must be an object")?;
+        let command = take_command(|key| fields.remove(key))?;
         let ignored_key = fields.keys().find(|key| !EVENT_KEYS.contains(&key.as_str())).cloned();
         let mut event =
             json::read::<StreamResponse>(line).map_err(|mismatch| mismatch.to_string())?.payload;

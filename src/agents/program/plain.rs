@@ -7,7 +7,7 @@ use bytes::BytesMut;
 use prost::Message as _;
 use tokio::time::timeout;
 
-use super::process::Process;
+use super::process::{Failure, Process};
 use crate::proto::part::Content;
 use crate::proto::{Artifact, Message, Part, TaskArtifactUpdateEvent, new_id};
 use crate::{AgentResult, BoxError, Stopped, TaskHandle};
@@ -15,8 +15,13 @@ use crate::{AgentResult, BoxError, Stopped, TaskHandle};
 /// How long text is held in case the output ends, so that a quick program makes a single part.
 const LOOKAHEAD: Duration = Duration::from_millis(5);
 
-/// Text is sent in chunks of at most this, and of at most a quarter of the size limit, since a
-/// byte that is not UTF-8 becomes three.
+/// How long the end of the text is held for the exit status, which says whether the text is whole.
+const EXIT_WAIT: Duration = Duration::from_secs(1);
+
+const NOT_TEXT: &str = "The program printed bytes that are not UTF-8 text. \
+                        To serve its output as a file, set --output-type.";
+
+/// Text is sent in chunks of at most this, and of at most a quarter of the size limit.
 const CHUNK_BYTES: usize = 64 << 10;
 
 const FILE_CHUNK_BYTES: usize = 512 << 10;
@@ -29,10 +34,9 @@ pub(super) async fn run(command: &str, file_type: Option<&str>, task: TaskHandle
     let mut output = Output::new(&task);
     let work = async {
         match file_type {
-            Some(media_type) => output.stream_file(&mut process, media_type).await?,
-            None => output.stream_text(&mut process).await?,
+            Some(media_type) => output.stream_file(&mut process, media_type).await,
+            None => output.stream_text(&mut process).await,
         }
-        Ok::<_, BoxError>(process.failure().await?)
     };
     let failure = tokio::select! {
         failure = work => failure,
@@ -74,7 +78,8 @@ impl<'a> Output<'a> {
         Self { task, stale: earlier.is_some(), id: earlier.unwrap_or_else(new_id), begun: false }
     }
 
-    async fn stream_text(&mut self, process: &mut Process) -> Result<(), BoxError> {
+    /// Sends stdout as text, and returns why the program did not succeed, unless it did.
+    async fn stream_text(&mut self, process: &mut Process) -> Result<Option<Failure>, BoxError> {
         let limit = CHUNK_BYTES.min(self.task.size_limit() / 4).max(4);
         let mut open = true;
         while open {
@@ -82,22 +87,47 @@ impl<'a> Output<'a> {
             if open && let Ok(read) = timeout(LOOKAHEAD, process.read()).await {
                 open = read?;
             }
-            loop {
-                let text = take_text(&mut process.output, limit, open);
-                let last = !open && process.output.is_empty();
-                if !text.is_empty() || (last && (self.begun || self.stale)) {
-                    self.send(Part::text(&text), last).await?;
-                }
-                if text.is_empty() || last {
-                    break;
+            while open || process.output.len() > limit {
+                match take_text(&mut process.output, limit) {
+                    None => return Ok(Some(Failure::Own(NOT_TEXT.into()))),
+                    Some(text) if text.is_empty() => break,
+                    Some(text) => self.send(Part::text(text), false).await?,
                 }
             }
         }
-        Ok(())
+        self.end_text(process).await
+    }
+
+    /// Sends what is left of the text, which fits into one chunk.
+    async fn end_text(&mut self, process: &mut Process) -> Result<Option<Failure>, BoxError> {
+        let mut text = take_text(&mut process.output, usize::MAX).unwrap_or_default();
+        let failure = match timeout(EXIT_WAIT, process.failure()).await {
+            Ok(failure) => failure?,
+            Err(_) => {
+                if !text.is_empty() {
+                    self.send(Part::text(std::mem::take(&mut text)), false).await?;
+                }
+                process.failure().await?
+            }
+        };
+        // A program that failed may have stopped within a character, which is then not the cause.
+        let not_text = (!process.output.is_empty()).then(|| Failure::Own(NOT_TEXT.into()));
+        let failure = failure.or(not_text);
+        let is_whole = failure.is_none();
+        let closes_or_replaces = if self.begun { is_whole } else { self.stale };
+        if !text.is_empty() || closes_or_replaces {
+            self.send(Part::text(text), is_whole).await?;
+        }
+        Ok(failure)
     }
 
     /// Sends stdout as one file. That is a single event if it fits into one, and otherwise chunks.
-    async fn stream_file(&self, process: &mut Process, media_type: &str) -> Result<(), BoxError> {
+    /// The file gets its last chunk only if the program succeeds.
+    async fn stream_file(
+        &self,
+        process: &mut Process,
+        media_type: &str,
+    ) -> Result<Option<Failure>, BoxError> {
         let filename = format!("output.{}", extension(media_type));
         let mut file = self.task.stream_file(filename, media_type).with_id(&self.id);
         file.empty.name = "output".into();
@@ -105,10 +135,11 @@ impl<'a> Output<'a> {
             self.task.size_limit().saturating_sub(file.empty.encoded_len() + EVENT_OVERHEAD);
         while process.output.len() <= whole {
             if !process.read().await? {
+                let failure = process.failure().await?;
                 if !process.output.is_empty() || self.stale {
-                    file.send(process.output.split().freeze(), true).await?;
+                    file.send(process.output.split().freeze(), failure.is_none()).await?;
                 }
-                return Ok(());
+                return Ok(failure);
             }
         }
         loop {
@@ -116,7 +147,11 @@ impl<'a> Output<'a> {
             while process.output.len() < FILE_CHUNK_BYTES {
                 if !process.read().await? {
                     file.write(process.output.split()).await?;
-                    return Ok(file.finish().await?);
+                    let failure = process.failure().await?;
+                    if failure.is_none() {
+                        file.finish().await?;
+                    }
+                    return Ok(failure);
                 }
             }
         }
@@ -147,11 +182,14 @@ fn extension(media_type: &str) -> &str {
     }
 }
 
-/// Takes up to `limit` bytes as text. An incomplete last character is left for the next call.
-fn take_text(bytes: &mut BytesMut, limit: usize, open: bool) -> String {
-    let mut end = bytes.len().min(limit);
-    if open || end < bytes.len() {
-        end -= bytes[..end].utf8_chunks().last().map_or(0, |chunk| chunk.invalid().len());
-    }
-    String::from_utf8_lossy(&bytes.split_to(end)).into_owned()
+/// Takes the whole characters among the first `limit` bytes. Returns `None` if the bytes begin with
+/// something that is not UTF-8, whatever follows it.
+fn take_text(bytes: &mut BytesMut, limit: usize) -> Option<String> {
+    let start = &bytes[..bytes.len().min(limit)];
+    let length = match str::from_utf8(start) {
+        Ok(text) => text.len(),
+        Err(cause) if cause.valid_up_to() == 0 && cause.error_len().is_some() => return None,
+        Err(cause) => cause.valid_up_to(),
+    };
+    String::from_utf8(bytes.split_to(length).to_vec()).ok()
 }

@@ -29,7 +29,8 @@ impl Call {
         Self { key: key.into(), agent: agent.into(), message: message.into(), detached: false }
     }
 
-    /// Lets the child go on when its parent ends, instead of being canceled.
+    /// Lets the child go on when its parent ends, instead of being canceled. Like any other task, it
+    /// may be deleted or removed by retention before its parent ends.
     pub fn detached(self) -> Self {
         Self { detached: true, ..self }
     }
@@ -38,7 +39,7 @@ impl Call {
 impl TaskHandle {
     /// Makes a child, and returns its task's id without waiting for it. A key that this task has used
     /// in any turn or attempt gives the same child again. Like an event, the call is on disk a moment
-    /// later. A call that is not allowed fails this task.
+    /// later. A call that is not allowed fails this task, as does a used key with another agent or message.
     pub async fn call(&self, call: Call) -> Result<String, Stopped> {
         let checkpoint = self.staged.lock().checkpoint.take();
         let child = Box::pin(self.attempt.call(call, &self.trace, checkpoint)).await?;

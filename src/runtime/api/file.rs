@@ -4,10 +4,14 @@ use bytes::Bytes;
 
 use super::{Stopped, TaskHandle};
 use crate::proto::{Artifact, Part, TaskArtifactUpdateEvent, new_id};
+use crate::runtime::Staged;
+use crate::task::{Change, Input, incomplete_file};
 
 const CHUNK_BYTES: usize = 1 << 20;
 
 /// An artifact that holds one file. Streams carry its chunks, and the task shows them as one part.
+///
+/// Until it is [finished](Self::finish) the file is incomplete, and is never served as whole.
 #[derive(Debug)]
 pub struct FileStream<'a> {
     task: &'a TaskHandle,
@@ -28,6 +32,21 @@ impl TaskHandle {
         let file = Part::raw(Bytes::new()).with_filename(&filename).with_media_type(media_type);
         let empty = Artifact { artifact_id: new_id(), ..Artifact::new(filename, file) };
         FileStream { task: self, empty, has_begun: false }
+    }
+
+    /// Puts a short text in the place of each file that was not finished. A client that adds up a
+    /// stream's chunks would otherwise be left with a completed task and a part of a file.
+    pub(super) fn replace_unfinished_files(&self) {
+        let unfinished = std::mem::take(&mut *self.unfinished_files.lock());
+        for (artifact_id, name) in unfinished {
+            let artifact = Some(Artifact { artifact_id, ..Artifact::new(name, incomplete_file()) });
+            let update =
+                TaskArtifactUpdateEvent { artifact, last_chunk: true, ..Default::default() };
+            // A turn that was stopped already has its ending.
+            let _ = self
+                .attempt
+                .write(Input::Output(Change::Artifact(update.into())), Staged::default());
+        }
     }
 }
 
@@ -67,6 +86,10 @@ impl FileStream<'_> {
         artifact.parts.iter_mut().for_each(|part| part.content = Part::raw(bytes.clone()).content);
         let artifact = Some(artifact);
         let update = TaskArtifactUpdateEvent { artifact, append, last_chunk, ..Default::default() };
-        self.task.update_artifact(update).await
+        self.task.update_artifact(update).await?;
+        if !last_chunk {
+            self.task.unfinished_files.lock().insert(self.id().into(), self.empty.name.clone());
+        }
+        Ok(())
     }
 }

@@ -5,9 +5,11 @@ use std::ops::Deref;
 use serde_json::Value as Json;
 
 use super::{Ending, Incoming, Outcome, Stopped};
-use crate::proto::{Artifact, Message, Part, Struct, TaskArtifactUpdateEvent, TaskState, new_id};
+use crate::proto::{
+    Artifact, JsonText, Message, Part, Struct, TaskArtifactUpdateEvent, TaskState, new_id,
+};
 use crate::runtime::Staged;
-use crate::task::{Change, Input, Status};
+use crate::task::{CHILD_KEY_PREFIX, Change, Input, PARENT_KEY, Status};
 
 /// A working task.
 ///
@@ -22,8 +24,10 @@ impl TaskHandle {
         self.emit(Change::Status(Status::new(TaskState::Working, Some(message.into())))).await
     }
 
-    /// Merges `metadata` into the task's, with a working status that has no message.
-    pub async fn set_metadata(&self, metadata: Struct) -> Result<(), Stopped> {
+    /// Merges `metadata` into the task's, with a working status that has no message. The keys
+    /// `a2ad/parent` and `a2ad/child/KEY` are the server's own, and are left as they are.
+    pub async fn set_metadata(&self, mut metadata: Struct) -> Result<(), Stopped> {
+        metadata.0.fields.retain(|key, _| key != PARENT_KEY && !key.starts_with(CHILD_KEY_PREFIX));
         let status = Status { metadata: Some(metadata), ..Status::new(TaskState::Working, None) };
         self.emit(Change::Status(status)).await
     }
@@ -58,13 +62,23 @@ impl TaskHandle {
     /// Sends an artifact update as given, apart from its task and context ids. Use it to carry on
     /// with an artifact after a rerun, or to relay another agent's updates.
     pub async fn update_artifact(&self, update: TaskArtifactUpdateEvent) -> Result<(), Stopped> {
+        // The agent may itself close or replace a file that it began as a stream.
+        if let Some(artifact) = &update.artifact
+            && (update.last_chunk || !update.append)
+        {
+            self.unfinished_files.lock().remove(&artifact.artifact_id);
+        }
         self.emit(Change::Artifact(update.into())).await
     }
 
     /// Saves a checkpoint and waits until it, and all before it, is on disk.
     /// [`checkpoint_next`](Incoming::checkpoint_next) does not wait.
     pub async fn save_checkpoint(&self, checkpoint: impl Into<Json>) -> Result<(), Stopped> {
-        self.checkpoint_next(checkpoint);
+        self.save_checkpoint_text(checkpoint.into().into()).await
+    }
+
+    pub(crate) async fn save_checkpoint_text(&self, checkpoint: JsonText) -> Result<(), Stopped> {
+        self.checkpoint_text_next(checkpoint);
         self.0.write(Input::Accept)?;
         self.0.attempt.flush().await
     }
@@ -109,6 +123,9 @@ impl TaskHandle {
 
     /// Ends the turn in a state known only at run time, which must be terminal or interrupted.
     pub fn end(self, state: TaskState, message: Option<Message>) -> Outcome {
+        if state == TaskState::Completed {
+            self.replace_unfinished_files();
+        }
         self.0.end(Input::Output(Change::Status(Status::new(state, message))))
     }
 

@@ -1,7 +1,9 @@
 //! What an agent can read during a turn.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use serde_json::{Map, Value as Json};
@@ -9,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::Stopped;
 use crate::error::BoxError;
-use crate::proto::{Message, Struct, Task};
+use crate::proto::{JsonText, Message, Struct, Task};
 use crate::runtime::attempt::{Attempt, PriorState};
 use crate::runtime::{LogReader, Staged};
 use crate::store::is_named_after;
@@ -25,6 +27,8 @@ pub struct Incoming {
     pub(in crate::runtime) prior: PriorState,
     pub(in crate::runtime) trace: Trace,
     pub(in crate::runtime) staged: Mutex<Staged>,
+    /// The name of each file stream that has begun and is not finished, by its artifact's id.
+    pub(in crate::runtime) unfinished_files: Mutex<BTreeMap<String, String>>,
 }
 
 impl Incoming {
@@ -90,31 +94,52 @@ impl Incoming {
 
     /// The last checkpoint that an earlier attempt or turn of this task saved.
     pub fn checkpoint(&self) -> Option<&Json> {
+        self.checkpoint_text().map(JsonText::value)
+    }
+
+    pub(crate) fn checkpoint_text(&self) -> Option<&JsonText> {
         self.prior.checkpoint.as_ref()
     }
 
     /// Saves a checkpoint together with whatever the agent does to the task next: after a crash
     /// both are there or neither is. Clients never see it.
     pub fn checkpoint_next(&self, checkpoint: impl Into<Json>) {
-        self.staged.lock().checkpoint = Some(checkpoint.into().to_string().into_bytes());
+        self.checkpoint_text_next(checkpoint.into().into());
+    }
+
+    pub(crate) fn checkpoint_text_next(&self, checkpoint: JsonText) {
+        self.staged.lock().checkpoint = Some(String::from(checkpoint).into_bytes());
     }
 
     /// What earlier turns have [remembered](Self::remember) of this conversation. Each agent has one
     /// memory for each caller and context. Clients never see it.
     pub async fn memory(&self) -> Result<Map<String, Json>, BoxError> {
+        let Some(memory) = self.memory_text().await? else { return Ok(Map::new()) };
+        Ok(serde_json::from_str(memory.as_str())?)
+    }
+
+    pub(crate) async fn memory_text(&self) -> Result<Option<JsonText>, Stopped> {
         let (turn, context) = (&self.attempt.turn, self.context_id());
         // A context that this very message has begun has no past.
         if self.task().is_none() && is_named_after(context, turn.writer.id) {
-            return Ok(Map::new());
+            return Ok(None);
         }
         let read = turn.retry_or_fail(|| self.reader().memory(&turn.writer.scope, context));
-        Ok(Box::pin(read).await.ok_or_else(|| Stopped::by(&turn.stop))?)
+        let memory = Box::pin(read).await.ok_or_else(|| Stopped::by(&turn.stop))?;
+        self.attempt.only_reads_memory.store(memory.is_some(), Ordering::Relaxed);
+        Ok(memory)
     }
 
     /// Replaces the conversation's memory when the agent ends this turn, in the same commit. A turn
     /// that is stopped or cut short saves nothing. Of turns that run at once, the last to end wins.
     pub fn remember(&self, memory: Map<String, Json>) {
-        self.staged.lock().memory = Some(Json::Object(memory).to_string().into_bytes());
+        self.remember_text(Json::Object(memory).into());
+    }
+
+    /// The text must be that of an object.
+    pub(crate) fn remember_text(&self, memory: JsonText) {
+        self.attempt.only_reads_memory.store(false, Ordering::Relaxed);
+        self.staged.lock().memory = Some(String::from(memory).into_bytes());
     }
 
     /// The `traceparent` and `tracestate` headers that carry the trace on, if there is one.

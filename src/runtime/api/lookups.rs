@@ -11,7 +11,7 @@ use super::Incoming;
 use crate::backoff::Backoff;
 use crate::budget::Reservation;
 use crate::error::{BoxError, Kind, Result};
-use crate::proto::{Artifact, Message, Part, Task};
+use crate::proto::{Artifact, JsonText, Message, Part, Task};
 use crate::runtime::{Read, parse_task_id};
 use crate::store::{Filter, Head, ListPosition};
 use crate::task::{Artifacts, View};
@@ -43,6 +43,13 @@ impl Incoming {
 
     /// The last checkpoint of one of the caller's tasks.
     pub async fn checkpoint_of(&self, task_id: &str) -> Result<Option<Json>, BoxError> {
+        Ok(self.checkpoint_text_of(task_id).await?.as_ref().map(JsonText::to_value))
+    }
+
+    pub(crate) async fn checkpoint_text_of(
+        &self,
+        task_id: &str,
+    ) -> Result<Option<JsonText>, BoxError> {
         let read = || async {
             let Some(head) = self.head(task_id).await? else { return Ok(None) };
             self.reader().checkpoint(head.id).await

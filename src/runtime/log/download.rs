@@ -24,6 +24,8 @@ pub(crate) struct Selection {
     pub(crate) event: Option<i64>,
     /// Only the part with this index.
     pub(crate) part: Option<u64>,
+    /// Whether the client wants what there is of a file that was cut short.
+    pub(crate) accepts_partial: bool,
 }
 
 /// Content that has been found and measured, and can now be read.
@@ -31,7 +33,7 @@ pub(crate) struct Download {
     pub(crate) content: Content,
     /// The first and last events that it comes from. They identify this version of it.
     pub(crate) events: (i64, i64),
-    /// It has had its last chunk, or its task has completed.
+    /// It has had its last chunk, or its task has completed and it was not cut short.
     pub(crate) is_complete: bool,
     pub(crate) head: Head,
     reader: Arc<LogReader>,
@@ -46,6 +48,7 @@ impl LogReader {
     ) -> Result<Download> {
         let missing =
             || Kind::TaskNotFound.because("the task has no artifact with this id, or no such part");
+        let mut is_cut_short = false;
         let entry = match selection.event {
             Some(seq) if (1..=head.at.seq).contains(&seq) => ArtifactEntry {
                 first_seq: seq,
@@ -56,10 +59,17 @@ impl LogReader {
             Some(_) => return Err(missing()),
             None => {
                 let index = self.artifact_index(&head).await?;
+                is_cut_short = index.open_files.is_cut_short(&selection.artifact_id, head.at.state);
                 let is_selected = |entry: &ArtifactEntry| entry.header.id == selection.artifact_id;
                 index.entries.into_iter().find(is_selected).ok_or_else(missing)?
             }
         };
+        if is_cut_short && !selection.accepts_partial {
+            return Err(Kind::UnsupportedOperation.because(
+                "the file is incomplete, since its writing was cut short; \
+                 add ?partial=true to get what was written",
+            ));
+        }
         let ArtifactEntry { mut content, first_seq, last_seq, is_closed, .. } = entry;
         if !selection.is_whole() {
             let mut reserved = self.budget.open(&head.scope.caller);
@@ -72,8 +82,8 @@ impl LogReader {
             }
             content = Some(picker.picked).filter(|it| it.parts > 0).ok_or_else(missing)?;
         }
-        let (events, is_complete) =
-            ((first_seq, last_seq), is_closed || head.at.state == TaskState::Completed);
+        let events = (first_seq, last_seq);
+        let is_complete = is_closed || (head.at.state == TaskState::Completed && !is_cut_short);
         Ok(Download { content, events, is_complete, reader: self.clone(), head, selection })
     }
 }
@@ -127,7 +137,7 @@ impl<'a> PartFinder<'a> {
     }
 
     fn pick(&mut self, event: Event, mut keep: impl FnMut(Vec<u8>)) -> Result<()> {
-        let Selection { artifact_id, event: only_event, part: only_part } = self.selection;
+        let Selection { artifact_id, event: only_event, part: only_part, .. } = self.selection;
         let joins = event.joins_text && only_event.is_none();
         let update = event.into_artifact()?.filter(|update| update.artifact.id == *artifact_id);
         for encoded in update.into_iter().flat_map(|update| update.artifact.parts) {

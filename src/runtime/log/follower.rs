@@ -102,6 +102,12 @@ impl Follower {
         self.reserved.force(0);
     }
 
+    /// Gives up its memory too, and will hand out the last event again.
+    pub(crate) fn step_back(&mut self) {
+        self.release();
+        self.cursor -= 1;
+    }
+
     /// Waits until something has happened to the task, which need not be an event.
     /// Call it only when nothing is [`ready`](Self::ready). It is safe to cancel.
     pub(crate) async fn wait(&mut self) -> Result<()> {

@@ -4,14 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use prost::Message as _;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value as Json};
 use tokio::sync::mpsc;
 use uuid::Uuid;
 
 use crate::budget::{Budget, Reservation};
 use crate::error::{Error, Kind, Result};
 use crate::offload::{HEAVY_BYTES, compute_if};
+use crate::proto::JsonText;
 use crate::store::{Head, LogRange, Note, Rows, Scope, Store, StoreHealth, Subject};
 use crate::task::{Event, Run, Shape, TurnRequest, Weight};
 
@@ -46,8 +45,8 @@ pub(super) fn decode_run(task: Uuid, body: &[u8]) -> Result<Run> {
     Ok(Run::decode(Subject::Log(task).checked(body)?)?)
 }
 
-fn decode_json<T: DeserializeOwned>(subject: Subject<'_>, body: &[u8]) -> Result<T> {
-    serde_json::from_slice(subject.checked(body)?).map_err(Error::damaged)
+fn decode_json(subject: Subject<'_>, body: &[u8]) -> Result<JsonText> {
+    JsonText::stored(subject.checked(body)?).map_err(Error::damaged)
 }
 
 impl LogReader {
@@ -140,18 +139,14 @@ impl LogReader {
         }
     }
 
-    pub(crate) async fn checkpoint(&self, task: Uuid) -> Result<Option<Json>> {
+    pub(crate) async fn checkpoint(&self, task: Uuid) -> Result<Option<JsonText>> {
         let stored = self.store.note(task, Note::Checkpoint).await?;
         stored.map(|body| decode_json(Subject::Note(task, Note::Checkpoint), &body)).transpose()
     }
 
-    pub(crate) async fn memory(
-        &self,
-        scope: &Scope,
-        context_id: &str,
-    ) -> Result<Map<String, Json>> {
+    pub(crate) async fn memory(&self, scope: &Scope, context_id: &str) -> Result<Option<JsonText>> {
         let stored = self.store.memory(scope, context_id).await?;
-        stored.map_or(Ok(Map::new()), |body| decode_json(Subject::Memory(scope, context_id), &body))
+        stored.map(|body| decode_json(Subject::Memory(scope, context_id), &body)).transpose()
     }
 
     /// The request of the task's current turn, and the reservation for it.

@@ -179,10 +179,11 @@ impl LogReader {
         let lacks_history = !fold.statuses.has_history(view.history);
         let mut bytes = fold.statuses.encoded_len();
         bytes += if lacks_history { fold.statuses.history_bytes as usize } else { 0 };
-        let entries = match view.artifacts {
-            Artifacts::None => Vec::new(),
-            _ => self.update_artifact_index(head, seq).await?.entries,
+        let ArtifactIndex { entries, open_files } = match view.artifacts {
+            Artifacts::None => ArtifactIndex::default(),
+            _ => self.update_artifact_index(head, seq).await?,
         };
+        fold.open_files = open_files;
         for entry in entries.into_iter().filter(|entry| view.shows(&entry.header)) {
             let (span, stored) = ((entry.first_seq, entry.last_seq), entry.stored_bytes as usize);
             bytes += ARTIFACT_OVERHEAD + entry.header.encoded_len();
@@ -206,6 +207,14 @@ impl LogReader {
         self.check_state(head, seq, &index).await?;
         self.store_index(head, seq, Note::StatusIndex, &stored, &index).await;
         Ok(index)
+    }
+
+    /// The calls by which the task has made children, whether or not those are still stored.
+    pub(crate) async fn past_calls(&self, head: &Head) -> Result<Vec<PastCall>> {
+        let mut reserved = self.budget.open(&head.scope.caller);
+        reserved.resize(self.scan_bytes(head.at.size), MemoryWait::Brief).await?;
+        let read = Box::pin(async { self.status_index(head, head.at.seq).await?.past_calls() });
+        offload_if(head.at.size > SHORT_LOG_BYTES, read).await
     }
 
     /// Where the task's artifacts are.

@@ -18,6 +18,7 @@ impl Postgres {
             return Ok(Vec::new());
         }
         let links: Vec<_> = writes.iter().flat_map(links).collect();
+        let ancestries: Vec<_> = writes.iter().flat_map(Write::ancestry_notes).collect();
         let writes = &Vec::from_iter(writes.iter().flat_map(Write::with_children));
         let rows: Vec<_> =
             writes.iter().flat_map(|w| w.rows.iter().map(|row| (w.head.id, row))).collect();
@@ -27,9 +28,11 @@ impl Postgres {
                 [(w, Note::TurnRequest, &w.request), (w, Note::Checkpoint, &w.checkpoint)]
             })
             .filter_map(|(w, note, body)| Some((w.head.id, note as i32, body.as_deref()?)))
+            .chain(ancestries.iter().map(|(child, body)| (*child, Note::Ancestry as i32, &**body)))
             .collect();
         let dedupe_keys: Vec<_> = writes.iter().filter_map(|w| w.dedupe_key.as_ref()).collect();
         let webhooks: Vec<_> = writes.iter().filter_map(|w| w.webhook.as_ref()).collect();
+        let cursors = self.first_cursors(&webhooks).await?;
         let values: [&dyn Value; _] = [
             &column(writes, |w| w.head.id),
             &column(writes, |w| &*w.head.scope.tenant),
@@ -58,7 +61,7 @@ impl Postgres {
             &column(&webhooks, |webhook| webhook.key.task),
             &column(&webhooks, |webhook| &*webhook.key.id),
             &column(&webhooks, |webhook| webhook.key.version.0),
-            &column(&webhooks, |webhook| webhook.cursor),
+            &cursors,
             &column(&webhooks, |webhook| webhook.owner.map(|owner| owner.0)),
             &column(&webhooks, |webhook| &*webhook.body),
             &self.slot(),

@@ -26,7 +26,19 @@ impl Postgres {
         self.calls.query(sql, &values).await
     }
 
+    /// Unties up to `limit` detached children that ended before `stamp`, so that a sweep can remove them.
+    async fn release_detached(&self, stamp: i64, limit: i64) -> StoreResult<()> {
+        let sql = "DELETE FROM a2ad_children WHERE child = ANY (ARRAY (
+                       SELECT child FROM a2ad_children c
+                       WHERE detached AND (SELECT state = ANY ($3) AND stamp < $1 FROM a2ad_tasks WHERE id = c.child)
+                       LIMIT $2 FOR UPDATE SKIP LOCKED))";
+        self.calls.query(sql, &[&stamp, &limit, &Sweep::FinishedTasks.states()]).await.map(drop)
+    }
+
     pub(super) async fn remove(&self, what: Sweep, stamp: i64, limit: i64) -> StoreResult<i64> {
+        if let Sweep::FinishedTasks = what {
+            self.release_detached(stamp, limit).await?;
+        }
         let sql = match what {
             Sweep::DedupeKeys => {
                 "WITH gone AS (

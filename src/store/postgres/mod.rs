@@ -16,6 +16,7 @@ mod replicas;
 mod status;
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use parking_lot::Mutex;
 use tonic::async_trait;
@@ -58,6 +59,23 @@ impl Postgres {
             replica: Replica::random(),
             snapshot: Mutex::default(),
         })
+    }
+
+    /// The cursor that each webhook of a commit starts from. The commit's own statement lets a
+    /// replacement inherit only from a webhook that has not been given up.
+    async fn first_cursors(&self, webhooks: &[&Webhook]) -> StoreResult<Vec<i64>> {
+        let cursors = column(webhooks, |webhook| webhook.cursor);
+        if cursors.iter().all(|cursor| *cursor == 0) {
+            return Ok(cursors);
+        }
+        let sql = "SELECT least(cursor, (SELECT cursor FROM a2ad_hooks WHERE (task, id) = (new.task, new.id)))
+                   FROM unnest($1, $2, $3) WITH ORDINALITY AS new (task, id, cursor, place) ORDER BY place";
+        let values: [&dyn pool::Value; _] = [
+            &column(webhooks, |webhook| webhook.key.task),
+            &column(webhooks, |webhook| &*webhook.key.id),
+            &cursors,
+        ];
+        Ok(column(&self.background.query(sql, &values).await?, |row| row.get(0)))
     }
 
     /// The slot of `a2ad_counts` that this replica updates.
@@ -166,6 +184,19 @@ impl Store for Postgres {
         Ok(rows.first().map(|row| row.get(0)))
     }
 
+    async fn touch_memory(
+        &self,
+        scope: &Scope,
+        context_id: &str,
+        used: Range<i64>,
+    ) -> StoreResult<()> {
+        let sql = "UPDATE a2ad_memories SET stamp = $5
+                   WHERE (context, tenant, caller) = ($1, $2, $3) AND stamp < $4";
+        let values: [&dyn pool::Value; _] =
+            [&context_id, &&*scope.tenant, &&*scope.caller, &used.start, &used.end];
+        self.calls.query(sql, &values).await.map(drop)
+    }
+
     async fn list(&self, filter: &Filter, after: ListPosition, limit: i64) -> StoreResult<Listing> {
         let sql = "SELECT (task).*, total FROM a2ad_list($1, $2, $3, $4, $5, $6, $7, $8)";
         let mut rows = self.query_page(sql, filter, after, limit).await?;
@@ -230,8 +261,7 @@ impl Store for Postgres {
                        INSERT INTO a2ad_hooks AS h SELECT id, $2, $3, $4, $5, $6 FROM fits WHERE fits
                        ON CONFLICT (task, id) DO UPDATE
                        SET version = $3, body = $6,
-                           cursor = CASE WHEN h.owner IS NULL THEN $4 ELSE h.cursor END,
-                           owner = CASE WHEN h.owner IS NULL THEN $5 ELSE coalesce($5, 0) END)
+                           owner = CASE WHEN h.owner IS NULL AND h.cursor >= $4 THEN $5 ELSE coalesce($5, 0) END)
                    SELECT FROM fits WHERE NOT fits";
         let Webhook { key, body, cursor, owner } = webhook;
         let owner = owner.map(|owner| owner.0);

@@ -48,9 +48,23 @@ impl OperatorStore for Postgres {
     }
 
     async fn delete_tasks(&self, tasks: &[Uuid]) -> StoreResult<Vec<Uuid>> {
+        // A row that is locked is about to go anyway, because its parent is ending.
+        let release = "DELETE FROM a2ad_children WHERE child = ANY (ARRAY (
+                           SELECT child FROM a2ad_children c
+                           WHERE child = ANY ($1) AND detached
+                             AND (SELECT state = ANY ($2) FROM a2ad_tasks WHERE id = c.child)
+                           FOR UPDATE SKIP LOCKED))";
+        self.calls.query(release, &[&tasks.to_vec(), &deletable_states()]).await?;
         let sql = "SELECT a2ad_delete_tasks($1, $2, $3)";
         let values: [&dyn Value; _] = [&tasks.to_vec(), &deletable_states(), &self.slot()];
         Ok(column(&self.calls.query_within(BULK_TIMEOUT, sql, &values).await?, |row| row.get(0)))
+    }
+
+    async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Vec<u8>)>> {
+        let sql = "SELECT task, body FROM a2ad_notes WHERE task > $1 AND kind = $2 ORDER BY task LIMIT $3";
+        let values: [&dyn Value; _] = [&after, &(Note::Ancestry as i32), &limit];
+        let rows = self.calls.query_within(BULK_TIMEOUT, sql, &values).await?;
+        Ok(column(&rows, |row| (row.get(0), row.get(1))))
     }
 
     async fn count_attached(&self, tasks: &[Uuid]) -> StoreResult<(i64, i64)> {

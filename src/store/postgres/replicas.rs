@@ -97,6 +97,13 @@ impl SharedStore for Postgres {
         Ok(rows.iter().filter_map(changed).collect())
     }
 
+    async fn missing_among(&self, tasks: &[Uuid]) -> StoreResult<Vec<Uuid>> {
+        let sql = "SELECT id FROM unnest($1) AS wanted (id)
+                   WHERE (SELECT 1 FROM a2ad_tasks WHERE id = wanted.id) IS NULL";
+        let rows = self.background.query_within(POLL_TIMEOUT, sql, &[&tasks.to_vec()]).await?;
+        Ok(column(&rows, |row| row.get(0)))
+    }
+
     async fn read_many(&self, ranges: &[LogRange]) -> StoreResult<Vec<Vec<Vec<u8>>>> {
         let sql = "SELECT place, body FROM a2ad_read_many($1, $2, $3, $4, $5)";
         let ranges = &ranges[..ranges.len().min(RANGES_AT_ONCE)];

@@ -19,17 +19,18 @@ impl StatusStore for Postgres {
         &self,
         key: &WebhookKey,
         failure: WebhookFailure,
-    ) -> StoreResult<()> {
+    ) -> StoreResult<Option<i64>> {
         let sql = "INSERT INTO a2ad_hook_failures AS f
                    SELECT task, id, $4, $5, $6, $7 FROM a2ad_hooks WHERE (task, id, version) = ($1, $2, $3) FOR SHARE
                    ON CONFLICT (task, id) DO UPDATE SET seq = $4, attempts = $5, error = $7,
-                       since = CASE WHEN f.seq = $4 THEN least(f.since, $6) ELSE $6 END";
+                       since = CASE WHEN f.seq = $4 THEN least(f.since, $6) ELSE $6 END
+                   RETURNING since";
         let WebhookFailure { seq, attempts, since, error } = failure;
         // PostgreSQL's text cannot hold a zero byte.
         let error = error.replace('\0', "\u{fffd}");
         let values: [&dyn Value; _] =
             [&key.task, &&*key.id, &key.version.0, &seq, &attempts, &since, &&*error];
-        self.calls.query(sql, &values).await.map(drop)
+        Ok(self.calls.query(sql, &values).await?.first().map(|row| row.get(0)))
     }
 
     async fn backlog(&self) -> StoreResult<Backlog> {

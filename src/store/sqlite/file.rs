@@ -10,6 +10,7 @@ use rusqlite::{Connection, OpenFlags};
 use tempfile::NamedTempFile;
 
 use super::identity::mark_of;
+use super::last_page;
 use super::lock::{LockFile, with_suffix};
 use super::migrate::{MIGRATIONS, format_of};
 use crate::store::{StoreResult, format};
@@ -39,7 +40,11 @@ pub(super) fn unmigrated(path: &Path) -> StoreResult<(Connection, i32)> {
     let connection = reader(path)?;
     match format_of(&connection)? {
         0 => Err("it is empty".into()),
-        stored => format::missing(&MIGRATIONS, stored).map(|_| (connection, stored)),
+        stored => {
+            let page_size = connection.pragma_query_value(None, "page_size", |row| row.get(0))?;
+            last_page::check(path, page_size)?;
+            format::missing(&MIGRATIONS, stored).map(|_| (connection, stored))
+        }
     }
 }
 

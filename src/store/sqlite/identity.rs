@@ -10,8 +10,10 @@ use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use rusqlite::Connection;
+use rusqlite::ffi::SQLITE_IOERR_SHORT_READ;
 use uuid::Uuid;
 
+use super::last_page::{self, CUT_SHORT};
 use super::lock::{LastRun, LockFile, with_suffix};
 use super::migrate::LOG_SIZE_LIMIT;
 use super::stat::Stat;
@@ -26,6 +28,8 @@ const COUNTER_BITS: u32 = 10;
     "the store's file {0} while the server was running; stop the server, and then put the file back if you still have it, or else use `a2ad restore`"
 )]
 pub(in crate::store) struct FileLost(&'static str);
+
+const LOG_CUT_SHORT: FileLost = FileLost("had its write-ahead log cut short");
 
 /// The database file that this server has opened.
 pub(super) struct OpenFile {
@@ -55,6 +59,8 @@ struct LastCheck {
 
 /// What matters here of the first bytes of a database.
 struct Header {
+    /// This is `None` if the file is no SQLite database.
+    page_size: Option<u32>,
     uses_log: bool,
     mark: u32,
 }
@@ -64,7 +70,16 @@ impl Header {
         let mut bytes = [0; 44];
         file.read_exact_at(&mut bytes, 0).ok()?;
         let version = u32::from_be_bytes(*bytes.last_chunk()?);
-        Some(Self { uses_log: bytes[18] == 2, mark: version >> COUNTER_BITS })
+        let page_size = match u16::from_be_bytes([bytes[16], bytes[17]]) {
+            1 => 1 << 16,
+            size => u32::from(size),
+        };
+        let is_database = bytes.starts_with(b"SQLite format 3\0") && page_size.is_power_of_two();
+        Some(Self {
+            page_size: is_database.then_some(page_size),
+            uses_log: bytes[18] == 2,
+            mark: version >> COUNTER_BITS,
+        })
     }
 }
 
@@ -100,7 +115,7 @@ impl OpenFile {
         };
         match Header::of(&handle) {
             None if has_log || last_run.is_some() => {
-                return Err("it has been cut short; use `a2ad restore`, or delete it to start with no tasks".into());
+                return Err(CUT_SHORT.into());
             }
             Some(header) if has_log && is_foreign(&header) => {
                 return Err(format!(
@@ -110,6 +125,7 @@ impl OpenFile {
                 )
                 .into());
             }
+            Some(Header { page_size: Some(page_size), .. }) => last_page::check(path, page_size)?,
             _ => {}
         }
         let misses_log = log_size.is_none() && last_run.is_some_and(|it| !it.has_closed);
@@ -165,10 +181,26 @@ impl OpenFile {
         let Some(Err(change)) = seen.map(|mut it| it.update(self.path(), &self.handle)) else {
             return Ok(());
         };
-        Err(*self.lost.get_or_init(|| {
+        Err(self.lose(change))
+    }
+
+    /// As [`check`](Self::check), after a read has failed. A log that another program has emptied
+    /// looks as it does after a checkpoint, until SQLite misses a page in it.
+    pub(super) fn check_after(&self, cause: &rusqlite::Error) -> Result<(), FileLost> {
+        self.check()?;
+        match cause.sqlite_error() {
+            Some(error) if error.extended_code.get() == SQLITE_IOERR_SHORT_READ => {
+                Err(self.lose(LOG_CUT_SHORT))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn lose(&self, change: FileLost) -> FileLost {
+        *self.lost.get_or_init(|| {
             tracing::error!(path = %self.path().display(), "{change}");
             change
-        }))
+        })
     }
 
     /// Fails if an earlier [`check`](Self::check) has.
@@ -231,7 +263,7 @@ impl LastCheck {
         if self.log_handle.read_exact_at(&mut header, 0).is_ok() {
             let is_same_log = std::mem::replace(&mut self.log_header, header) == header;
             if header == [0; 32] || is_same_log && has_shrunk && self.log.size < LOG_SIZE_LIMIT {
-                return Err(FileLost("had its write-ahead log cut short"));
+                return Err(LOG_CUT_SHORT);
             }
         }
         Ok(())

@@ -6,6 +6,7 @@ mod file;
 mod identity;
 mod inspect;
 mod keys;
+mod last_page;
 mod lock;
 mod migrate;
 #[cfg(feature = "admin")]
@@ -21,6 +22,7 @@ mod status;
 mod waits;
 mod write;
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -195,6 +197,17 @@ impl Store for Sqlite {
         self.read_in_pool(move |db| read::memory(db, &scope, &context_id)).await
     }
 
+    async fn touch_memory(
+        &self,
+        scope: &Scope,
+        context_id: &str,
+        used: Range<i64>,
+    ) -> StoreResult<()> {
+        let sql = "UPDATE memories SET stamp = ?4 WHERE context = ?1 AND scope = ?2 AND stamp < ?3";
+        let values = (context_id.to_owned(), scope.clone(), used.start, used.end);
+        self.write(move |db| sql::run(db, sql, values).map(drop)).await
+    }
+
     async fn list(&self, filter: &Filter, after: ListPosition, limit: i64) -> StoreResult<Listing> {
         let filter = filter.clone();
         self.read_in_pool(move |db| {
@@ -282,6 +295,12 @@ impl Store for Sqlite {
     }
 
     async fn sweep(&self, what: Sweep, stamp: i64, limit: i64) -> StoreResult<i64> {
-        self.write(move |db| write::sweep(db, what, stamp, limit)).await
+        self.write(move |db| {
+            if let Sweep::FinishedTasks = what {
+                waits::release_detached(db, stamp, limit)?;
+            }
+            write::sweep(db, what, stamp, limit)
+        })
+        .await
     }
 }

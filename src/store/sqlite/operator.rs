@@ -50,6 +50,14 @@ impl OperatorStore for Sqlite {
         self.write(move |db| delete_tasks(db, &tasks)).await
     }
 
+    async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Vec<u8>)>> {
+        let sql =
+            "SELECT task, body FROM notes WHERE task > ?1 AND kind = ?2 ORDER BY task LIMIT +?3";
+        let values = (after.into_bytes(), Note::Ancestry as i32, limit);
+        let note = |row: &Row<'_>| Ok((Uuid::from_bytes(row.get(0)?), row.get(1)?));
+        self.read_in_pool(move |db| all(db, sql, values, note)).await
+    }
+
     async fn count_attached(&self, tasks: &[Uuid]) -> StoreResult<(i64, i64)> {
         let tasks = distinct(tasks);
         // No index leads from a task to its dedupe keys, so one scan serves all the tasks.
@@ -150,7 +158,7 @@ fn delete_tasks(db: &Connection, tasks: &[Uuid]) -> Result<Vec<Uuid>> {
     let mut removable = db.prepare_cached(&format!(
         "SELECT key, id, scope, state FROM tasks
          WHERE key = ?1 AND id = ?2 AND state IN ({}) AND owner IS NULL
-           AND NOT EXISTS (SELECT 1 FROM children WHERE child = ?1)",
+           AND NOT EXISTS (SELECT 1 FROM children WHERE child = ?1 AND NOT detached)",
         comma_separated(&deletable_states())
     ))?;
     let mut removed = Vec::new();
@@ -158,6 +166,7 @@ fn delete_tasks(db: &Connection, tasks: &[Uuid]) -> Result<Vec<Uuid>> {
         let found = removable.query_row(params![key(*task), task.as_bytes()], |row| row.try_into());
         if let Some(found) = found.optional()? {
             write::remove(db, &[found])?;
+            run(db, "DELETE FROM children WHERE child = ?1", [key(*task)])?;
             run(db, "DELETE FROM orphans WHERE task = ?1", [key(*task)])?;
             removed.push(*task);
         }

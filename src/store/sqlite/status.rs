@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use super::Sqlite;
 use super::keys::key;
-use super::sql::{all, run};
+use super::sql::all;
 use crate::store::*;
 
 #[async_trait]
@@ -20,15 +20,16 @@ impl StatusStore for Sqlite {
         &self,
         key: &WebhookKey,
         failure: WebhookFailure,
-    ) -> StoreResult<()> {
+    ) -> StoreResult<Option<i64>> {
         let sql = "INSERT INTO hook_failures
                    SELECT task, id, ?4, ?5, ?6, ?7 FROM hooks WHERE task = ?1 AND id = ?2 AND version = ?3
-                   ON CONFLICT DO UPDATE SET seq = ?4, attempts = ?5, error = ?7, since = iif(seq = ?4, min(since, ?6), ?6)";
+                   ON CONFLICT DO UPDATE SET seq = ?4, attempts = ?5, error = ?7, since = iif(seq = ?4, min(since, ?6), ?6)
+                   RETURNING since";
         let WebhookKey { task, id, version } = key.clone();
         let WebhookFailure { seq, attempts, since, error } = failure;
         self.write(move |db| {
             let values = params![task.as_bytes(), id, version.0, seq, attempts, since, error];
-            run(db, sql, values).map(drop)
+            Ok(all(db, sql, values, |row| row.get(0))?.pop())
         })
         .await
     }

@@ -33,6 +33,9 @@ pub(super) fn put(db: &Connection, write: &Write) -> Result<()> {
             [key(link.root)],
         )?;
     }
+    for (child, body) in write.ancestry_notes() {
+        super::write::put_note(db, child, Note::Ancestry, &body)?;
+    }
     if let Some(before) = write.settled_change_from() {
         let sql = "UPDATE waits SET working = working + ?2, asking = asking + ?3,
                        has_news = has_news OR ?4, has_question = has_question OR ?5
@@ -106,6 +109,17 @@ pub(super) fn children(db: &Connection, parent: Uuid) -> Result<Vec<(String, Hea
     let sql =
         "SELECT tasks.*, call_key FROM children CROSS JOIN tasks ON key = child WHERE parent = ?1";
     all(db, sql, [key(parent)], |row| Ok((row.get("call_key")?, to_head(row)?)))
+}
+
+/// Unties up to `limit` detached children that ended before `stamp`, so that a sweep can remove them.
+pub(super) fn release_detached(db: &Connection, stamp: i64, limit: i64) -> Result<()> {
+    let sql = format!(
+        "DELETE FROM children WHERE child IN (
+             SELECT child FROM children CROSS JOIN tasks ON key = child
+             WHERE detached AND state IN ({}) AND stamp < ?1 LIMIT +?2)",
+        comma_separated(&states(TaskState::is_terminal))
+    );
+    run(db, &sql, [stamp, limit]).map(drop)
 }
 
 pub(super) fn summary(db: &Connection, task: Uuid) -> Result<WaitSummary> {

@@ -194,7 +194,7 @@ pub(super) fn delete_dedupe_key(db: &Connection, key: &[u8], stamp: i64) -> Resu
 pub(super) fn put_webhook(db: &Connection, webhook: &Webhook) -> Result<()> {
     let sql = "INSERT INTO hooks VALUES (?1, ?2, ?3, ?4, ?5, ?6)
                ON CONFLICT DO UPDATE SET version = ?3, body = ?6,
-                   cursor = iif(owner IS NULL, ?4, cursor), owner = iif(owner IS NULL, ?5, coalesce(?5, 0))";
+                   owner = iif(owner IS NULL AND cursor >= ?4, ?5, coalesce(?5, 0))";
     let Webhook { key, body, cursor, owner } = webhook;
     let owner = owner.map(|owner| owner.0);
     run(db, sql, params![key.task.as_bytes(), key.id, key.version.0, cursor, owner, body]).map(drop)

@@ -105,4 +105,10 @@ async fn a_memory_is_saved_with_a_write_that_wins_and_goes_once_it_is_old_and_ha
     store.sweep(Sweep::FinishedTasks, 9, 9).await.unwrap();
     assert_eq!(store.sweep(Sweep::Memories, 3, 9).await.unwrap(), 1);
     assert_eq!([memory(&heads[0]).await, memory(&heads[2]).await], [None, Some("own".into())]);
+
+    for used in [8..20, 19..30] {
+        store.touch_memory(&heads[2].scope, &heads[2].context_id, used).await.unwrap();
+    }
+    assert_eq!(store.sweep(Sweep::Memories, 20, 9).await.unwrap(), 0);
+    assert_eq!(store.sweep(Sweep::Memories, 21, 9).await.unwrap(), 1);
 }

@@ -14,6 +14,7 @@ pub(super) fn with_children(parent: Write, keys: &[&str]) -> Write {
         key: (*key).into(),
         detached: *key == "detached",
         root: parent.head.id,
+        ancestry: Default::default(),
     };
     let children = keys.iter().map(|key| (link(key), create(Working, 1))).collect();
     Write { children, ..parent }

@@ -8,7 +8,8 @@ on_each_back_end! {
     racing_registrations_stop_at_the_limit_and_so_does_a_commit,
     hooks_are_listed_by_id_and_deleted_one_by_one,
     a_cursor_moves_only_forward_and_only_for_its_version,
-    a_replacement_inherits_only_deliveries_that_are_due,
+    a_replacement_inherits_what_is_due_even_if_that_was_given_up,
+    the_first_failure_of_an_event_is_remembered,
     a_replacement_on_an_ended_task_leaves_what_is_due_to_be_claimed,
 }
 
@@ -52,11 +53,11 @@ async fn a_cursor_moves_only_forward_and_only_for_its_version(site: Site) {
     }
 }
 
-async fn a_replacement_inherits_only_deliveries_that_are_due(site: Site) {
+async fn a_replacement_inherits_what_is_due_even_if_that_was_given_up(site: Site) {
     let store = site.open().await;
     let me = Some(store.replica());
     for in_commit in [false, true] {
-        for (old_owner, cursor) in [(Some(Replica::random()), 2), (None, 7)] {
+        for old_owner in [Some(Replica::random()), None] {
             let head = store.put(create(InputRequired, 1)).await;
             store.put_webhook(webhook(head.id, "a", 2, old_owner)).await.unwrap();
             let new = webhook(head.id, "a", 7, me);
@@ -65,7 +66,7 @@ async fn a_replacement_inherits_only_deliveries_that_are_due(site: Site) {
             } else {
                 store.put_webhook(new.clone()).await.unwrap();
             }
-            assert_eq!(store.webhooks(head.id).await.unwrap(), [Webhook { cursor, ..new }]);
+            assert_eq!(store.webhooks(head.id).await.unwrap(), [Webhook { cursor: 2, ..new }]);
         }
     }
 }
@@ -79,6 +80,17 @@ async fn a_replacement_on_an_ended_task_leaves_what_is_due_to_be_claimed(site: S
     let key = store.claim(&[String::new()]).await.unwrap().webhooks.remove(0);
     let claimed = Webhook { key, cursor: 2, owner: Some(store.replica()), ..new };
     assert_eq!(store.webhooks(task).await.unwrap(), [claimed]);
+}
+
+async fn the_first_failure_of_an_event_is_remembered(site: Site) {
+    let store = site.open().await;
+    let webhook = webhook(store.put(create(Completed, 1)).await.id, "a", 0, None);
+    store.put_webhook(webhook.clone()).await.unwrap();
+    for (seq, since, stored) in [(1, 10, 10), (1, 20, 10), (2, 30, 30)] {
+        let failure = WebhookFailure { seq, attempts: 1, since, error: "refused".into() };
+        let recorded = store.status().record_webhook_failure(&webhook.key, failure).await;
+        assert_eq!(recorded.unwrap(), Some(stored));
+    }
 }
 
 async fn racing_registrations_stop_at_the_limit_and_so_does_a_commit(site: Site) {

@@ -4,7 +4,10 @@ use serde_json::{Value as Json, json};
 
 use super::*;
 
-on_each_store!(a_webhook_that_was_given_up_is_shown_without_secrets_and_can_be_retried);
+on_each_store!(
+    a_webhook_that_was_given_up_is_shown_without_secrets_and_can_be_retried,
+    the_replacement_of_a_webhook_that_was_given_up_gets_the_ending,
+);
 
 async fn failing(server: &Daemon) -> Vec<Webhook> {
     let request = ListWebhooksRequest { only_failing: true, ..Default::default() };
@@ -46,6 +49,22 @@ async fn a_webhook_that_was_given_up_is_shown_without_secrets_and_can_be_retried
     eventually("the delivery", async || (state().await == WebhookState::Finished).then_some(()))
         .await;
     assert_eq!(failing(&server).await, []);
+}
+
+async fn the_replacement_of_a_webhook_that_was_given_up_gets_the_ending(store: &str) {
+    let server = setup(store, &["--push-attempts", "1"]).start().await;
+    let (alice, mut receiver) = (caller(&server, "alice"), Receiver::start().await);
+    let task = alice.run("ask").await;
+    let hook = json!({"taskId": task.id, "id": "hook", "url": receiver.url("/")});
+    alice.call::<Json>("CreateTaskPushNotificationConfig", &hook).await.unwrap();
+    alice.cancel(&task.id).await.unwrap();
+    receiver.next().await.answer(401, "");
+    let given_up =
+        async || failing(&server).await.pop().filter(|it| it.state() == WebhookState::GivenUp);
+    eventually("the webhook to be given up", given_up).await;
+    alice.call::<Json>("CreateTaskPushNotificationConfig", &hook).await.unwrap();
+    let delivery = receiver.next().await.json();
+    assert_eq!(delivery["statusUpdate"]["status"]["state"], "TASK_STATE_CANCELED");
 }
 
 #[tokio::test]

@@ -58,7 +58,7 @@ impl Database {
                 connection => connection?,
             },
         };
-        let answer = query(&connection).map_err(|cause| match file.check() {
+        let answer = query(&connection).map_err(|cause| match file.check_after(&cause) {
             Ok(()) => crate::store::StoreError::from(cause),
             Err(lost) => lost.into(),
         })?;
