@@ -60,6 +60,7 @@ def test_an_executor_can_be_tested_too():
     from agents.executor import Executor
 
     assert send(Executor(), "that", after=send(Executor(), "ask")).text == "that!"
+    assert send(Executor(), "resume", after=send(Executor(), "ask")).text == '[true, "Which?", "ask"]'
 
 
 def test_a_generator_is_refused_with_advice():

@@ -17,7 +17,7 @@ use crate::proto::{Message, Role, SendMessageConfiguration, SendMessageRequest, 
 use crate::runtime::COPIES_IN_A_TURN;
 use crate::service::{Address, Call, CallOptions, Reply};
 use crate::store::{Head, Note, Subject};
-use crate::task::REPEAT_KEY;
+use crate::task::{REPEAT_KEY, RequestOptions};
 
 /// How many tasks of one request are changed at once.
 pub(super) const AT_ONCE: usize = 16;
@@ -25,10 +25,16 @@ pub(super) const AT_ONCE: usize = 16;
 #[derive(Clone, Copy)]
 enum Change {
     Cancel,
-    /// A cancel that passes over a task that has ended.
+    /// The cancel before a delete. It passes over a task that has ended, and refuses one that must stay.
     End,
     Retry,
     Delete,
+}
+
+fn needed_by_parent() -> Error {
+    Kind::UnsupportedOperation.because(
+        "the task is a child, and its parent still needs it; cancel or delete the parent first",
+    )
 }
 
 impl Admin {
@@ -63,7 +69,7 @@ impl Admin {
         agent: &str,
         message: Message,
     ) -> Result<Answer> {
-        let answer = self.send_as(&operator.name, agent, message).await?;
+        let answer = self.send_as(&operator.name, agent, message, Default::default()).await?;
         let task = if let Answer::Task(task) = &answer { &*task.id } else { "" };
         tracing::info!(
             operator = &*operator.name,
@@ -86,13 +92,24 @@ impl Admin {
         self.service().reader.health.check_reachable()?;
         let (admin, operator) = (self.clone(), operator.clone());
         to_the_end(async move {
-            // A child can go only once its parent has ended, so all are ended before any is deleted.
             if let Change::Delete = change {
-                admin.apply(&operator, Change::End, request.ids.clone()).await;
+                admin.end_parents_first(&operator, request.ids.clone()).await;
             }
             Ok(ChangeTasksResponse { results: admin.apply(&operator, change, request.ids).await })
         })
         .await
+    }
+
+    /// Ends the tasks that can be deleted. A child is one of them only once its parent has ended.
+    async fn end_parents_first(&self, operator: &Operator, mut ids: Vec<String>) {
+        loop {
+            let mut refused = self.apply(operator, Change::End, ids.clone()).await;
+            refused.retain(|result| !result.error.is_empty());
+            if refused.len() == ids.len() {
+                return;
+            }
+            ids = refused.into_iter().map(|result| result.id).collect();
+        }
     }
 
     async fn apply(
@@ -115,6 +132,11 @@ impl Admin {
 
     async fn change(&self, operator: &Operator, change: Change, id: &str) -> Result<TaskResult> {
         let head = self.head(id).await?;
+        if matches!(change, Change::End | Change::Delete)
+            && self.store().is_needed_by_parent(head.id).await?
+        {
+            return Err(needed_by_parent());
+        }
         let (done, new_task) = match change {
             Change::End if head.at.state.is_terminal() => return Ok(TaskResult::default()),
             Change::Cancel | Change::End => {
@@ -174,9 +196,7 @@ impl Admin {
             return Ok(());
         }
         self.head(&head.id.to_string()).await?;
-        Err(Kind::UnsupportedOperation.because(
-            "the task has ended, but its parent still needs it; cancel or delete the parent first",
-        ))
+        Err(needed_by_parent())
     }
 
     /// Sends a task's first request again, unless that has been done before.
@@ -200,8 +220,9 @@ impl Admin {
         message.reference_task_ids.retain(|id| Some(id.as_str()) != metadata.get_str(RETRY_KEY));
         message.reference_task_ids.push(head.id.to_string());
         metadata.insert(RETRY_KEY, head.id.to_string());
+        let options = self.event(operator, head, 1).await?.request.unwrap_or_default();
         let (new_task_id, metadata) =
-            match self.send_as(&head.scope.caller, &head.scope.tenant, message).await? {
+            match self.send_as(&head.scope.caller, &head.scope.tenant, message, *options).await? {
                 Answer::Task(task) => (task.id, task.metadata),
                 Answer::Message(reply) => (String::new(), reply.metadata),
             };
@@ -223,12 +244,14 @@ impl Admin {
         caller: &Arc<str>,
         agent: &str,
         mut message: Message,
+        original: RequestOptions,
     ) -> Result<Answer> {
         message.set_role(Role::User);
         if message.message_id.is_empty() {
             message.message_id = new_id();
         }
-        let (size, limit) = (message.encoded_len(), self.request_size_limit());
+        let size = message.encoded_len() + original.encoded_len();
+        let limit = self.request_size_limit();
         if size > limit {
             return Err(Error::too_large("request", limit));
         }
@@ -238,19 +261,21 @@ impl Admin {
             trace: Default::default(),
             address: Address { named: None, local: None, tls: false },
             resume_after: None,
-            extensions: message.extensions.clone(),
+            extensions: [&*original.extensions, &*message.extensions].concat(),
             is_v0_3: false,
+            call_id: None,
         };
         let configuration = SendMessageConfiguration {
             return_immediately: true,
             history_length: Some(0),
+            accepted_output_modes: original.accepted_output_modes,
             ..Default::default()
         };
         let request = SendMessageRequest {
             tenant: agent.into(),
             message: Some(message),
             configuration: Some(configuration),
-            ..Default::default()
+            metadata: original.metadata,
         };
         match self
             .service()

@@ -154,7 +154,7 @@ impl Admin {
         })
     }
 
-    async fn event(&self, operator: &Operator, head: &Head, seq: i64) -> Result<Event> {
+    pub(super) async fn event(&self, operator: &Operator, head: &Head, seq: i64) -> Result<Event> {
         let mut follower = self.service().followers.follow(head.id, &operator.name);
         follower.seek(seq - 1, head.at.seq);
         follower.next().await

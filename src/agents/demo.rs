@@ -106,8 +106,12 @@ fn digits(index: u64) -> String {
 
 /// Streams an artifact. A rerun continues from the chunk where the last attempt stopped.
 async fn stream(task: TaskHandle, count: u64, pause: u64, text: fn(u64) -> String) -> AgentResult {
-    let done = leftover(&task).map_or(0, |artifact| artifact.parts.len() as u64);
-    for index in done..count {
+    let mut written = leftover(&task).map_or(0, |artifact| artifact.text().len());
+    for index in 0..count {
+        if written > 0 {
+            written = written.saturating_sub(text(index).len());
+            continue;
+        }
         if index > 0 && pause > 0 {
             rest(&task, pause).await?;
         }

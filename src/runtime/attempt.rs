@@ -139,11 +139,10 @@ impl Attempt {
         if !finished && timeout(GRACE, agent.as_mut()).await.is_err() {
             tracing::warn!("dropping an agent that did not stop");
         }
-        // The rare endings are boxed, so that every turn does not carry the space for them.
         let cause = match agent.take_output() {
             None => return,
             Some(Ok(Ok(Outcome(Ending::Unavailable(reason))))) => {
-                return Box::pin(self.decline(reason)).await;
+                return self.decline(reason);
             }
             Some(Ok(Ok(Outcome(Ending::Park { wait, checkpoint, memory })))) => {
                 return self.park(wait, Staged { checkpoint, memory, child: None });
@@ -233,20 +232,10 @@ impl Attempt {
         Ok(())
     }
 
-    async fn decline(&self, reason: String) {
-        let TurnDriver { runner, writer, stop } = &self.turn;
-        if stop.reason().is_some() {
-            return;
+    fn decline(&self, reason: String) {
+        if self.turn.stop.reason().is_none() {
+            tracing::warn!(reason, "the agent is unavailable");
+            self.turn.apply(Input::Unavailable { reason, request: self.request.clone() });
         }
-        tracing::warn!(reason, "the agent is unavailable");
-        // Unless its task now fails, the client will send the same message again, which must count as new.
-        let fails = self.request.is_first_message() && writer.read(|it| it.progress.has_task());
-        if let Some(key) = self.request.dedupe_key.as_ref().filter(|_| !fails)
-            && let Err(cause) = runner.writer.store.delete_dedupe_key(key, i64::MAX).await
-        {
-            tracing::warn!(%cause, "cannot delete the dedupe key of a declined message");
-            return self.turn.fail(StopReason::Failed, "The agent is unavailable.");
-        }
-        self.turn.apply(Input::Unavailable { reason, answers: self.request.answers() });
     }
 }

@@ -20,7 +20,7 @@ use crate::task::{Artifacts, Input, TurnRequest, View};
 /// How often an operation starts over after losing a race for its task.
 pub(super) const RACE_RETRIES: usize = 8;
 
-/// This is more than a task's first two events add to the size of its first message.
+/// This is more than a task's first two events add to the size of its first request.
 const TASK_OVERHEAD: usize = 2048;
 
 /// When the client wants to hear back.
@@ -204,7 +204,8 @@ impl AgentRunner {
         if request.message.context_id.is_empty() {
             request.message.context_id = new_context_id(id);
         }
-        if request.message.encoded_len() + TASK_OVERHEAD > limit {
+        let options = request.options().map_or(0, |it| it.encoded_len());
+        if request.message.encoded_len() + options + TASK_OVERHEAD > limit {
             return Err(Error::too_large("task", limit));
         }
         Ok(TaskWriter::new(&self.writer, id, scope.clone(), request.message.context_id.clone()))

@@ -29,6 +29,8 @@ pub(crate) struct CallOptions {
     pub(crate) extensions: Vec<String>,
     /// The call came in A2A 0.3, so a webhook that it registers is called in that version.
     pub(crate) is_v0_3: bool,
+    /// What tells this call from the client's others, if the client is known to reuse message ids.
+    pub(crate) call_id: Option<String>,
 }
 
 impl Call {

@@ -3,8 +3,8 @@
 use std::pin::Pin;
 use std::sync::LazyLock;
 
-use futures_util::Stream;
 use metrics::{Gauge, gauge};
+use tokio_stream::Stream;
 
 use super::{Call, Reply, Service};
 use crate::budget::Reservation;

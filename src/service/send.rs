@@ -153,7 +153,7 @@ impl Service {
         let (mut request, _webhook_permit) = self.check_send(call, &target, request).await?;
         let Target { tenant, scope } = target;
         request.dedupe_key = Some(match recognises_repeats {
-            true => key_of(&scope, &request.message),
+            true => key_of(call, &scope, &request.message),
             // No other call has this key, but the server can still find its own write by it.
             false => Uuid::now_v7().into(),
         });
@@ -254,8 +254,16 @@ impl Service {
 }
 
 /// The key that all equal messages of one caller to one agent have. It is part of the stored format.
-fn key_of(scope: &Scope, message: &Message) -> Vec<u8> {
-    digest(&[scope.tenant.as_bytes(), scope.caller.as_bytes(), &message.encode_to_vec()]).into()
+fn key_of(call: &Call, scope: &Scope, message: &Message) -> Vec<u8> {
+    let encoded = message.encode_to_vec();
+    let mut pieces = vec![scope.tenant.as_bytes(), scope.caller.as_bytes(), &encoded];
+    // A client that reuses ids still gives the messages that it makes itself a UUID.
+    if let Some(call_id) = &call.options.call_id
+        && Uuid::try_parse(&message.message_id).is_err()
+    {
+        pieces.push(call_id.as_bytes());
+    }
+    digest(&pieces).into()
 }
 
 /// Marks a direct reply as the answer to a repeat.

@@ -54,6 +54,9 @@ pub(crate) trait OperatorStore: Send + Sync {
     /// tasks that it removed.
     async fn delete_tasks(&self, tasks: &[Uuid]) -> StoreResult<Vec<Uuid>>;
 
+    /// Whether the task is a child that is not detached, and whose parent has not ended.
+    async fn is_needed_by_parent(&self, task: Uuid) -> StoreResult<bool>;
+
     /// The children that follow `after` in order of id, each with the body of its ancestry's note.
     async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Vec<u8>)>>;
 

@@ -115,6 +115,8 @@ pub(crate) struct Write {
     /// Replaces the memory of the task's scope and context.
     pub(crate) memory: Option<Vec<u8>>,
     pub(crate) dedupe_key: Option<DedupeKey>,
+    /// A dedupe key that is removed, if it names this task.
+    pub(crate) freed_key: Option<Vec<u8>>,
     pub(crate) webhook: Option<Webhook>,
     /// Parks the task.
     pub(crate) wait: Option<StoredWait>,
@@ -191,6 +193,7 @@ impl Write {
             checkpoint,
             memory,
             dedupe_key: None,
+            freed_key: None,
             webhook: None,
             wait: None,
             children: Vec::new(),

@@ -1,7 +1,7 @@
 //! The entries of a task's log. Their protobuf encoding is the stored format.
 
-use super::CallRecord;
 use super::raw::{RawArtifactUpdate, RawStatusUpdate};
+use super::{CallRecord, RequestOptions};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{Encoded, Message, Part, TaskArtifactUpdateEvent, TaskState, Update};
@@ -33,14 +33,17 @@ pub(crate) struct Event {
     /// Why this status fails the task, for operators alone.
     #[prost(string, tag = "8")]
     pub(crate) cause: String,
+    /// The rest of the request whose message this event makes a task. Clients never see it.
+    #[prost(message, optional, boxed, tag = "10")]
+    pub(crate) request: Option<Box<RequestOptions>>,
     /// The update is a chunk of a file that is whole only once it has had its last chunk.
-    #[prost(bool, tag = "20")]
+    #[prost(bool, tag = "11")]
     pub(crate) needs_last_chunk: bool,
     /// The call that made the child which this status names.
-    #[prost(message, optional, boxed, tag = "21")]
+    #[prost(message, optional, boxed, tag = "12")]
     pub(crate) call: Option<Box<CallRecord>>,
     /// The error that the sender of the turn's message gets in place of this event.
-    #[prost(message, optional, boxed, tag = "12")]
+    #[prost(message, optional, boxed, tag = "9")]
     pub(crate) refusal: Option<Box<Refusal>>,
 }
 
@@ -101,7 +104,8 @@ impl Event {
     pub(crate) fn size(&self) -> usize {
         let answer = self.answer.as_ref().map_or(0, |it| 4 * prost::Message::encoded_len(it));
         let refusal = self.refusal.as_ref().map_or(0, |it| it.text.len());
-        size_of::<Self>() + self.update.len() + answer + self.cause.len() + refusal
+        let request = self.request.as_ref().map_or(0, |it| 4 * prost::Message::encoded_len(it));
+        size_of::<Self>() + self.update.len() + answer + request + self.cause.len() + refusal
     }
 
     /// Whether this is the last event that its task will ever have.

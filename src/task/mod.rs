@@ -34,7 +34,9 @@ pub(crate) use parts::field_len;
 pub(crate) use progress::{Change, Position, Progress, Status};
 pub(crate) use raw::RawPart;
 pub(crate) use request::{CHILD_KEY_PREFIX, PARENT_KEY};
-pub(crate) use request::{Parent, REPEAT_KEY, TurnRequest, WebhookConfig};
+pub(crate) use request::{
+    Parent, REPEAT_KEY, RequestOptions, TurnRequest, WebhookConfig, is_servers_key,
+};
 pub(crate) use turn::{Effect, Input, TurnState};
 pub(crate) use wait::AwaitedChildren;
 pub(crate) use weight::{Shape, Weight};

@@ -3,9 +3,9 @@
 use async_stream::try_stream;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use futures_util::Stream;
 use prost::Message as _;
 use serde_json::{Value as Json, json};
+use tokio_stream::Stream;
 use uuid::Uuid;
 
 use super::packed::{PackedTask, recode};

@@ -1,11 +1,12 @@
 //! Which change may follow, and the event that it becomes.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use prost::Message as _;
 
 use super::event::drop_closing_part;
-use super::{CallRecord, Event, Refusal, check};
+use super::{CallRecord, Event, Refusal, TurnRequest, check};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{
@@ -19,8 +20,8 @@ const CAUSE_BYTES: usize = 16 << 10;
 /// Something that is to happen to a task. Its content has passed [`super::check`].
 /// What is large is boxed, since a change is moved many times on its way to the log.
 pub(crate) enum Change {
-    /// The first message becomes a submitted task, with this metadata.
-    Create(Box<Message>, Option<Struct>),
+    /// The message of this first request becomes a submitted task.
+    Create(Arc<TurnRequest>),
     /// The agent answers the first message directly, and no task ever exists.
     Reply(Box<Message>),
     /// The agent is unavailable for the first message, and no task ever exists.
@@ -207,16 +208,18 @@ impl Progress {
 
     fn event(&self, change: Change, stamp: i64) -> Event {
         match change {
-            Change::Create(message, metadata) => Event::showing(Payload::Task(Task {
-                metadata,
-                id: self.task_id.clone(),
-                context_id: self.context_id.clone(),
-                status: Some(status(TaskState::Submitted, None, stamp)),
-                history: Vec::from_iter(
-                    (!message.parts.is_empty()).then(|| self.addressed(*message)),
-                ),
-                ..Task::default()
-            })),
+            Change::Create(request) => {
+                let message = Some(&request.message).filter(|it| !it.parts.is_empty());
+                let task = Task {
+                    metadata: request.parent.as_ref().map(|parent| parent.metadata_of_child()),
+                    id: self.task_id.clone(),
+                    context_id: self.context_id.clone(),
+                    status: Some(status(TaskState::Submitted, None, stamp)),
+                    history: Vec::from_iter(message.map(|it| self.addressed(it.clone()))),
+                    ..Task::default()
+                };
+                Event { request: request.options(), ..Event::showing(Payload::Task(task)) }
+            }
             Change::Reply(message) => {
                 let message = Message { task_id: String::new(), ..self.said(*message) };
                 Event { ends_turn: true, ..Event::showing(Payload::Message(message)) }

@@ -13,6 +13,11 @@ pub(crate) const CHILD_KEY_PREFIX: &str = "a2ad/child/";
 /// The key in a response's metadata which says that its message had been sent before.
 pub(crate) const REPEAT_KEY: &str = "a2ad/repeat";
 
+/// Whether only the server may write this key of a task's metadata.
+pub(crate) fn is_servers_key(key: &str) -> bool {
+    [PARENT_KEY, REPEAT_KEY].contains(&key) || key.starts_with(CHILD_KEY_PREFIX)
+}
+
 /// The request that a turn works on.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct TurnRequest {
@@ -57,6 +62,17 @@ pub(crate) struct TurnRequest {
     pub(crate) received: i64,
 }
 
+/// What a task's first request had beside its message. It is kept so that a retry can send the same.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct RequestOptions {
+    #[prost(message, optional, tag = "1")]
+    pub(crate) metadata: Option<Struct>,
+    #[prost(string, repeated, tag = "2")]
+    pub(crate) accepted_output_modes: Vec<String>,
+    #[prost(string, repeated, tag = "3")]
+    pub(crate) extensions: Vec<String>,
+}
+
 /// A child's parent, and the child's place in their tree of tasks.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Parent {
@@ -96,6 +112,16 @@ impl Parent {
 impl TurnRequest {
     pub(crate) fn is_first_message(&self) -> bool {
         self.answers() == TaskState::Unspecified && self.wakes == 0
+    }
+
+    /// This is `None` if the request has nothing but its message.
+    pub(crate) fn options(&self) -> Option<Box<RequestOptions>> {
+        let options = RequestOptions {
+            metadata: self.metadata.clone(),
+            accepted_output_modes: self.accepted_output_modes.clone(),
+            extensions: [&*self.extensions, &*self.other_extensions].concat(),
+        };
+        (options != RequestOptions::default()).then(|| options.into())
     }
 
     /// The webhook that came with the message, as it is stored for the task.

@@ -12,7 +12,7 @@ fn fresh(size_limit: usize) -> Progress {
 }
 
 fn create() -> Change {
-    Change::Create(Message::user("first").into(), None)
+    Change::Create(TurnRequest { message: Message::user("first"), ..Default::default() }.into())
 }
 
 fn chunk(id: &str, text: &str, append: bool) -> Change {

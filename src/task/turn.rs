@@ -47,8 +47,8 @@ pub(crate) enum Input {
     Output(Change),
     /// The agent ends its turn by waiting. The turn that wakes the task will have this request.
     Park(Arc<TurnRequest>, Wait),
-    /// The agent cannot take the message now. `answers` is the state that the message answered.
-    Unavailable { reason: String, answers: TaskState },
+    /// The agent cannot take the message of this request now.
+    Unavailable { reason: String, request: Arc<TurnRequest> },
     /// The agent answers with an error. If there is a task, it goes to the state `then`.
     Refuse { refusal: Box<Refusal>, then: TaskState },
     /// The agent has lost its work, and gives the attempt up.
@@ -88,6 +88,8 @@ pub(crate) enum Effect {
     Stop(StopReason),
     /// Stores the request of a new turn, so that another replica could run it.
     StoreRequest(Arc<TurnRequest>),
+    /// Removes the request's deduplication key.
+    ForgetMessage(Arc<TurnRequest>),
     /// Stores a wait, and the request of the turn that follows it.
     Park(Arc<TurnRequest>, Wait),
     /// Takes the current attempt off the stored count.
@@ -193,17 +195,16 @@ impl TurnState {
             (Running { .. }, Input::Reply(message)) => {
                 self.output(Change::Status(Status::new(TaskState::Completed, Some(*message))))
             }
-            (Undecided { .. }, Input::Unavailable { reason, .. }) => {
-                self.output(Change::Decline(reason))
+            (Undecided { .. }, Input::Unavailable { reason, request }) => {
+                forgetting(request, self.output(Change::Decline(reason)))
             }
-            (Running { .. }, Input::Unavailable { reason, answers })
-                if answers.is_interrupted() =>
+            (Running { .. }, Input::Unavailable { reason, request })
+                if request.answers().is_interrupted() =>
             {
-                let waiting_again = Status::new(answers, Some(reason.as_str().into()));
-                self.output(Change::Status(Status {
-                    declined: Some(reason.into()),
-                    ..waiting_again
-                }))
+                let mut waiting_again =
+                    Status::new(request.answers(), Some(reason.as_str().into()));
+                waiting_again.declined = Some(reason.into());
+                forgetting(request, self.output(Change::Status(waiting_again)))
             }
             (Running { .. }, Input::Unavailable { reason, .. }) => fail(StopReason::Failed, reason),
             (Undecided { .. }, Input::Refuse { refusal, .. }) => {
@@ -328,6 +329,12 @@ fn takeover(task: TaskState, attempts: u32, max_attempts: u32, rejoins: bool) ->
     }
 }
 
+/// The client is told to send its message again, which must then count as new.
+fn forgetting(request: Arc<TurnRequest>, (state, mut effects): Transition) -> Transition {
+    effects.push(Effect::ForgetMessage(request));
+    (state, effects)
+}
+
 fn requeue() -> Transition {
     (TurnState::Released, vec![Effect::UncountAttempt, Effect::Stop(StopReason::Superseded)])
 }
@@ -339,8 +346,7 @@ fn fail(why: StopReason, text: String) -> Transition {
 
 /// Makes the first message a submitted task, and then does what `transition` does.
 fn with_task(request: &Arc<TurnRequest>, (state, effects): Transition) -> Transition {
-    let metadata = request.parent.as_ref().map(|parent| parent.metadata_of_child());
-    let create = Effect::Append(Change::Create(request.message.clone().into(), metadata));
+    let create = Effect::Append(Change::Create(request.clone()));
     let add_webhook = Effect::AddWebhook(request.clone());
     (state, [create].into_iter().chain(effects).chain([add_webhook]).collect())
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::pin::pin;
+use std::sync::Arc;
 
 use futures_util::TryStreamExt;
 use http::request::Parts;
@@ -31,7 +32,7 @@ const EXTENSION_BYTES: usize = 20;
 
 impl RequestHandler {
     pub(super) async fn download(
-        &self,
+        self: &Arc<Self>,
         head: &Parts,
         body: Body,
         peer: &Peer,
@@ -46,7 +47,7 @@ impl RequestHandler {
                 self.service.download(&call, tenant, task, Self::selection(head, artifact)?).await
             });
             let download = observe("DownloadArtifact", "rest", tracing::Span::none(), find).await?;
-            Ok(self.send_file(head, download, reserved))
+            Ok(self.send_while_allowed(&call.access, self.send_file(head, download, reserved)))
         };
         response.await.unwrap_or_else(|error| refuse(head, &error))
     }

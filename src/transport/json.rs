@@ -172,7 +172,7 @@ impl RequestHandler {
             response.headers_mut().insert(header::CONTENT_LENGTH, start.len().into());
         }
         reserved.force(start.len());
-        let pieces = stream::iter([Ok(start)]).chain(stream::iter(rest).flatten());
+        let pieces = tokio_stream::once(Ok(start)).chain(stream::iter(rest).flatten());
         let body = self.outgoing.reply(pieces.map_ok(|piece| Frame::data(piece.into())), reserved);
         Ok(response.map(|_| body))
     }
@@ -182,7 +182,7 @@ impl Answer {
     fn into_events(self) -> EventStream {
         match self {
             Self::Stream(events) => events,
-            _ => Box::pin(stream::iter([Err(Error::internal("not a stream"))])),
+            _ => Box::pin(tokio_stream::once(Err(Error::internal("not a stream")))),
         }
     }
 }

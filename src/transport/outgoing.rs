@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
-use futures_util::{FutureExt, Stream, StreamExt};
+use futures_util::{FutureExt, StreamExt};
 use http_body::Frame;
 use parking_lot::Mutex;
 use tokio::time::{Sleep, sleep};
+use tokio_stream::Stream;
 use tonic::body::Body;
 
 use crate::budget::{Budget, Reservation};

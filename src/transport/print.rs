@@ -68,7 +68,7 @@ impl Printer {
                     Box::pin(task.reserved.resize(need, MemoryWait::Brief)).await?;
                 }
                 out.extend(self.opening.bytes());
-                let closing = stream::once(std::future::ready(Ok(self.closing.into())));
+                let closing = tokio_stream::once(Ok(self.closing.into()));
                 return Ok(Some(in_pieces(out, reply, form)?.chain(closing).boxed()));
             }
         }
@@ -122,7 +122,7 @@ fn in_pieces(out: &mut Vec<u8>, reply: Reply, form: Option<Downgrade>) -> Result
         }
         Reply::Update(_) => return Err(Error::internal("an update is printed whole")),
     };
-    let text = |text: &[u8]| stream::once(std::future::ready(Ok(text.to_vec())));
+    let text = |text: &[u8]| tokio_stream::once(Ok(text.to_vec()));
     let print = move |(index, task): (usize, PackedTask)| {
         text(if index > 0 { b"," } else { b"" }).chain(task.into_json(form))
     };

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::FutureExt;
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method, header};
 use serde_json::{Value as Json, json};
+use tokio_stream::StreamExt;
 use tonic::body::Body;
 
 use super::json::{Answer, Params, details, respond, set_tenant};
@@ -157,8 +158,8 @@ fn has_nothing_left(events: &mut EventStream) -> bool {
     let first = events.next().now_or_never().flatten();
     let opening = first.iter().flatten().find(|item| item.ends_turn).map(|item| &item.reply);
     let has_ended = matches!(opening, Some(Reply::WrappedTask(task)) if task.state().is_terminal());
-    let rest = std::mem::replace(events, Box::pin(stream::empty()));
-    *events = Box::pin(stream::iter(first).chain(rest));
+    let rest = std::mem::replace(events, Box::pin(tokio_stream::empty()));
+    *events = Box::pin(tokio_stream::iter(first).chain(rest));
     has_ended
 }
 

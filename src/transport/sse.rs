@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{FutureExt, StreamExt};
+use futures_util::FutureExt;
 use http::{HeaderName, HeaderValue, header};
 use http_body::Frame;
 use http_body_util::Full;
 use serde_json::Value as Json;
 use tokio::time::timeout;
+use tokio_stream::StreamExt;
 
 use super::Response;
 use super::outgoing::{Outgoing, WRITE_BYTES};
@@ -152,7 +153,7 @@ mod tests {
     async fn a_quiet_stream_sends_comments() {
         let budget = crate::budget::Budget::new(1 << 20);
         let (reserved, outgoing) = (budget.open(&"".into()), Outgoing::new(budget, KEEP_ALIVE));
-        let events = Box::pin(futures_util::stream::pending());
+        let events = Box::pin(tokio_stream::pending());
         let mut body =
             respond(&outgoing, reserved, events, Printer::default(), |_| Json::Null).into_body();
         let started = tokio::time::Instant::now();

@@ -70,13 +70,12 @@ def test_the_same_text_sent_twice_runs_twice(client, server):
 
 
 @only("microsoft")
-def test_microsoft_passes_an_answer_on_under_the_id_of_its_artifact(client, server):
-    """Its `_prepare_message_for_a2a` keeps a message's id, so two equal answers make two equal messages."""
-    for clears_id in (True, True, False):
-        client.all("relay", server.url, "Say hello.", clears_id)
+def test_microsoft_passes_equal_answers_on_under_one_id_and_each_runs(client, server):
+    """Its `_prepare_message_for_a2a` keeps a message's id, which for an answer is that of its artifact."""
+    for _ in range(2):
+        client.all("relay", server.url, "Say hello.")
     ids = [task["history"][0]["messageId"] for task in tasks(server)]
-    assert len(set(ids)) == 6
-    assert ids.count("answer") == 1
+    assert (len(ids), ids.count("answer")) == (4, 2)
 
 
 def test_the_output_of_a_plain_program_arrives_whole(client, serve):

@@ -52,7 +52,7 @@ async fn chunks_extend_an_artifact_and_the_same_id_replaces_it() {
     let task = json!(client.run("go").await);
     assert_eq!(
         task["artifacts"][0],
-        json!({"artifactId": "a", "name": "a", "parts": [{"text": "1"}, {"text": "2"}], "metadata": {"x": 1, "y": 2}})
+        json!({"artifactId": "a", "name": "a", "parts": [{"text": "12"}], "metadata": {"x": 1, "y": 2}})
     );
     assert_eq!(
         task["artifacts"][1],

@@ -34,7 +34,7 @@ fn unmark(metadata: &mut Option<Struct>) -> bool {
     is_marked
 }
 
-fn without_mark(mut answer: Answer) -> (Answer, bool) {
+pub fn without_mark(mut answer: Answer) -> (Answer, bool) {
     let is_marked = match &mut answer {
         Answer::Task(task) => unmark(&mut task.metadata),
         Answer::Message(reply) => unmark(&mut reply.metadata),
@@ -163,18 +163,53 @@ async fn a_repeated_answer_gets_the_task_as_it_is_and_answers_no_later_question(
     }
 }
 
+async fn a_declined_message_can_be_sent_again(store: &str) {
+    let is_up = AtomicBool::new(false);
+    let agent = move |turn: Turn| {
+        let is_up = is_up.fetch_not(Ordering::SeqCst);
+        async move { if is_up { inquisitive(turn).await } else { Ok(turn.unavailable("later")) } }
+    };
+    let server = Embedded::start(in_memory(agent).storage(store.parse().unwrap())).await;
+    let client = server.client();
+    let mut message = Message::user("a");
+    for _ in 0..2 {
+        assert_eq!(client.send(message.clone()).await.unwrap_err().code, tonic::Code::Unavailable);
+        let task = client.run(message).await;
+        assert_eq!(said(&task), "Sure?");
+        message = answer_to(&task, "yes");
+    }
+}
+
 #[tokio::test]
 async fn a_message_that_the_agent_was_unavailable_for_can_be_sent_again() {
-    let up = AtomicBool::new(false);
-    let agent = move |turn: Turn| {
-        let up = up.swap(true, Ordering::SeqCst);
-        async move { Ok(if up { turn.accept().complete() } else { turn.unavailable("later") }) }
+    a_declined_message_can_be_sent_again("memory").await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn it_can_be_sent_again_on_postgres_too() {
+    a_declined_message_can_be_sent_again(&crate::replicas::Database::new().await.url).await;
+}
+
+#[tokio::test]
+async fn a_client_that_reuses_ids_repeats_itself_only_by_a_uuid_or_by_its_json_rpc_id() {
+    let (server, _) = Embedded::of(Demo::default()).await;
+    let send = async |message_id: &str, id: &str| {
+        let message = Message { message_id: message_id.into(), ..Message::user("hi") };
+        let call = json!({"jsonrpc": "2.0", "id": id, "method": "SendMessage", "params": {"message": message}});
+        let request =
+            http().post(server.url("/")).header("user-agent", "agent-framework-python/1.0");
+        let answer = request.body(call.to_string()).send().await.unwrap().text().await.unwrap();
+        answer.contains("a2ad/repeat")
     };
-    let server = Embedded::start(in_memory(agent)).await;
-    let message = Message::user("a");
-    assert_eq!(
-        server.client().send(message.clone()).await.unwrap_err().code,
-        tonic::Code::Unavailable
-    );
-    assert_eq!(server.client().run(message).await.state(), TaskState::Completed);
+    let uuid = uuid::Uuid::new_v4().simple().to_string();
+    for (message_id, id, is_repeat) in [
+        ("output-1", "a", false),
+        ("output-1", "b", false),
+        ("output-1", "b", true),
+        (&uuid, "c", false),
+        (&uuid, "d", true),
+    ] {
+        assert_eq!(send(message_id, id).await, is_repeat, "{message_id} {id}");
+    }
 }

@@ -16,6 +16,7 @@ use a2ad::proto::*;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
+use crate::dedupe::without_mark;
 use crate::replicas::Database;
 use crate::support::*;
 
@@ -196,8 +197,11 @@ async fn check(setup: Setup, shown: &Path) {
 
     assert_eq!(client.get(&shown.finished.id).await.unwrap(), shown.finished);
     assert_eq!(client.get(&shown.waiting.id).await.unwrap(), shown.waiting);
-    assert_eq!(client.run(request("finish")).await, shown.finished);
-    assert_eq!(client.send(request("reply")).await.unwrap(), Answer::Message(shown.reply));
+    for (text, answer) in
+        [("finish", Answer::Task(shown.finished)), ("reply", Answer::Message(shown.reply))]
+    {
+        assert_eq!(without_mark(client.send(request(text)).await.unwrap()), (answer, true));
+    }
 
     let rerun = report(&client.settled(&shown.running.id).await);
     assert_eq!((&rerun["attempt"], &rerun["checkpoint"]), (&json!(2), &json!({"step": 7})));

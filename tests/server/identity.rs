@@ -237,10 +237,10 @@ async fn assert_secrets_stay_hidden(store: &str) {
         "url": receiver.url("/"), "token": "token-s3cret",
         "authentication": {"scheme": "Bearer", "credentials": "hook-s3cret"},
     });
-    let request = json!({"message": Message::user("hi"), "configuration": {"taskPushNotificationConfig": hook}});
     let mut replies = String::new();
     for binding in BINDINGS {
         let alice = server.over(binding).header("authorization", "Bearer alice-s3cret");
+        let request = json!({"message": Message::user("hi"), "configuration": {"taskPushNotificationConfig": hook}});
         let sent: Json = alice.call("SendMessage", &request).await.unwrap();
         receiver.next().await.answer(500, "");
         let hooks = json!({"taskId": sent["task"]["id"]});

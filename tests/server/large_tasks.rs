@@ -328,8 +328,10 @@ async fn compare(server: &Embedded, binding: Binding, seed: u64, bytes: usize) -
 async fn random_tasks_match_the_model(store: &str) {
     let start = async || {
         let agent = |tenant| AgentConfig::new(random).tenant(tenant);
-        let builder = Server::builder().storage(store.parse().unwrap()).agent(agent("plain"));
-        Embedded::start(builder.agent(agent("joined").join_text(true))).await
+        let builder = Server::builder()
+            .storage(store.parse().unwrap())
+            .agent(agent("plain").join_text(false));
+        Embedded::start(builder.agent(agent("joined"))).await
     };
     let (server, mut models) = (start().await, Vec::new());
     // The small tasks show that the model is right, and the next becomes large in its second turn.

@@ -68,7 +68,7 @@ async fn subscribers_who_join_at_any_moment_get_each_chunk_once() {
         assembled(events).await
     };
     let texts = join_all((0..SUBSCRIBERS).map(subscriber)).await;
-    let expected = chunks(client.get(&task.id).await.unwrap().artifacts[0].parts.len());
+    let expected = chunks(output(&client.settled(&task.id).await).len() / 32);
     assert!(texts.iter().all(|text| *text == expected));
 }
 
@@ -200,7 +200,7 @@ async fn the_demo_agent_streams_prose_a_varied_word_at_a_time() {
     let task = client.run("prose 200").await;
     let text = output(&task);
     let words: Vec<_> = text.split_whitespace().collect();
-    assert_eq!((task.artifacts[0].parts.len(), words.len()), (200, 200));
+    assert_eq!((task.artifacts[0].parts.len(), words.len()), (1, 200));
     assert!(std::collections::HashSet::<_>::from_iter(words).len() > 50, "{text}");
 }
 

@@ -211,6 +211,7 @@ async fn the_old_names_of_a_sends_configuration_are_used_and_its_version_decides
         ("SendMessage", "/task/status/state", "TASK_STATE_SUBMITTED"),
     ] {
         let mut request = send("sleep 600000");
+        request["message"]["messageId"] = json!(method);
         request["configuration"] =
             json!({"blocking": false, "pushNotificationConfig": {"url": receiver.url("/")}});
         assert_eq!(

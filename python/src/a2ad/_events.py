@@ -1,6 +1,5 @@
 """Builds the parts, messages and events that a turn sends, as the arguments of their protobuf classes."""
 
-import mimetypes
 from typing import Any
 
 from . import _schema as schema
@@ -12,17 +11,6 @@ _REFUSAL_CHARACTERS = 16_000
 
 def data_part(data: Any) -> JsonObject:
     return {"data": from_plain(schema.Value, data)}
-
-
-def file_part(name: str, content: object, url: str | None, media_type: str | None) -> JsonObject:
-    """Returns the part without its bytes."""
-    if isinstance(content, str):
-        raise TypeError("add_file got a str: use Path(...) or .encode()")
-    if (content is None) == (url is None):
-        raise TypeError("add_file takes either a url or content: bytes, a Path, a binary file or an iterable of bytes")
-    media_type = media_type or mimetypes.guess_type(name)[0] or "application/octet-stream"
-    # The server only joins the chunks of a file that has a name.
-    return {"filename": name if url else name or "file", "media_type": media_type, "url": url}
 
 
 def message_of(text: str | None, data: Any) -> JsonObject | None:

@@ -164,14 +164,20 @@ class Upload:
 
     async def _flush(self, *, last: bool = False) -> None:
         self._check_running()
+        if not self._begun and not last:
+            # Only appended bytes tell the server that a file has more to come, in case this turn is cut short.
+            self._emit(b"", last=False)
+        self._emit(bytes(self._chunk), last=last)
+        self._chunk.clear()
+        await self._attempt.pace()
+
+    def _emit(self, content: bytes, *, last: bool) -> None:
         update = {"artifact": self._artifact, "append": self._begun, "last_chunk": last}
         event = schema.StreamResponse(artifact_update=update)
-        event.artifact_update.artifact.parts[0].raw = bytes(self._chunk)
+        event.artifact_update.artifact.parts[0].raw = content
         self._attempt.emit(event.SerializeToString())
-        self._chunk.clear()
         self._begun = True
         self._whole = last
-        await self._attempt.pace()
 
     def _check_running(self) -> None:
         # A thread cannot be canceled, so this ends one that reads for a call that was.

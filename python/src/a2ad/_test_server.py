@@ -116,8 +116,10 @@ class _Turn:
         request = copy.deepcopy(stored.request)
         request.checkpoint, request.memory = stored.checkpoint, server.memories.get(self._conversation, "")
         runner = server.runners[stored.agent]
-        if stored.exists:
-            request.task.CopyFrom(stored.outline() if omits_past(runner) else stored.task)
+        if stored.exists and omits_past(runner):
+            request.task.CopyFrom(stored.outline())
+        elif request.message_position:
+            request.task.CopyFrom(stored.before_message())
         # The keys of the children that the turn awaits in place.
         self.awaited: list[str] = []
         self.attempt = Attempt(request, self)

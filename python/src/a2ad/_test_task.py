@@ -1,5 +1,6 @@
 """A task as `a2ad.testing` keeps it in memory."""
 
+import copy
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -38,6 +39,8 @@ class StoredTask:
     has_question: bool = False
     # The chunks that continue each artifact's last part. Joining them one by one would take quadratic time and memory.
     _tails: dict[str, list[bytes]] = field(default_factory=dict)
+    # The status that the latest message answered.
+    _answered: Proto = None
 
     @property
     def task(self) -> Proto:
@@ -53,6 +56,13 @@ class StoredTask:
         return schema.Task(
             id=task.id, context_id=task.context_id, status=task.status, history=history, metadata=metadata
         )
+
+    def before_message(self) -> Proto:
+        """Returns the task as it was before the latest message, for a turn that has not yet begun."""
+        task = copy.deepcopy(self.task)
+        task.status.CopyFrom(self._answered)
+        del task.history[-1]
+        return task
 
     @property
     def state(self) -> int:
@@ -76,6 +86,7 @@ class StoredTask:
         self.request = schema.TurnRequest(message=message, task_id=self._task.id, caller=caller, attempt=1)
         # The server counts all events, but any number that grows with each message does as well.
         self.request.message_position = len(self._task.history)
+        self._answered = copy.deepcopy(self._task.status)
         self.set_status(schema.WORKING)
         self._task.history.append(message)
         self.is_due = True

@@ -2,10 +2,11 @@
 
 use std::num::NonZeroUsize;
 
-use futures_util::{Stream, TryStreamExt};
+use futures_util::TryStreamExt;
 use http::{StatusCode, header};
 use serde_json::Value as Json;
 use sse_core::{SseDecoder, SseEvent, SseStream, SseStreamError};
+use tokio_stream::Stream;
 
 use super::binding::{Events, LARGEST_ANSWER, UpstreamError, only};
 use super::surrogates::Surrogates;
@@ -107,6 +108,8 @@ fn unwrap(status: StatusCode, parsed: serde_json::Result<Json>) -> Result<Json, 
     let mut answer = match parsed {
         Ok(answer) => answer,
         Err(_) if !status.is_success() => Json::Null,
+        // The answer is JSON, but a value in it would be lost.
+        Err(cause) if cause.is_data() => return Err(UpstreamError::Broken(cause.to_string())),
         // It may be a gateway's page, or another server's, in place of the agent's answer.
         Err(cause) => {
             return Err(UpstreamError::Interrupted(format!("its answer is not JSON: {cause}")));

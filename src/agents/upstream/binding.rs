@@ -67,5 +67,5 @@ pub(super) trait Binding: Send + Sync {
 /// The events of an answer that is not a stream.
 pub(super) fn only(answer: Option<Payload>) -> Events {
     let empty = || UpstreamError::Broken("its answer is neither a task nor a message".into());
-    Box::pin(futures_util::stream::iter([answer.ok_or_else(empty)]))
+    Box::pin(tokio_stream::once(answer.ok_or_else(empty)))
 }

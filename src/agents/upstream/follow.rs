@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryFutureExt, stream};
+use futures_util::{StreamExt, TryFutureExt};
 use http::HeaderMap;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -141,7 +141,7 @@ impl<'a> RemoteFollower<'a> {
         let Some(connection) =
             connection.filter(|it| is_running && it.can_subscribe() && self.error_at.is_none())
         else {
-            return stream::empty().boxed();
+            return Box::pin(tokio_stream::empty());
         };
         let (headers, id) = (self.headers.clone(), self.remote.task_id.clone());
         async move { connection.binding.subscribe(headers, &id).await }.try_flatten_stream().boxed()

@@ -1,6 +1,6 @@
 //! The start of a turn against the upstream: sending the message, or rejoining the remote task.
 
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{FutureExt, StreamExt};
 use http::HeaderMap;
 use tokio::time::{Instant, timeout};
 use tracing::Instrument;
@@ -111,7 +111,7 @@ pub(super) async fn run(upstream: &Upstream, turn: Turn) -> AgentResult {
         }
         return Err(stopped.into());
     }
-    let events = stream::iter(said.map(Payload::Message).into_iter().chain([first]).map(Ok));
+    let events = tokio_stream::iter(said.map(Payload::Message).into_iter().chain([first]).map(Ok));
     RemoteFollower::new(upstream, headers, remote, task).follow(events.chain(rest).boxed()).await
 }
 

@@ -30,7 +30,7 @@ async fn look_up(turn: &Incoming, query: Query) -> Result<Answer, BoxError> {
     let tasks = match query.subject {
         None => Vec::new(),
         Some(Subject::TaskId(id)) => {
-            checkpoint = turn.checkpoint_of(&id).await?.map(|it| it.to_string());
+            checkpoint = turn.checkpoint_text_of(&id).await?.map(String::from);
             Vec::from_iter(turn.find_task(&id).await?)
         }
         Some(Subject::Children(_)) => {

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use crate::agents::diff;
-use crate::proto::stream_response::Payload;
 use crate::proto::Task;
+use crate::proto::stream_response::Payload;
 use crate::task::Change;
 use crate::{BoxError, Turn};
 

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use prost::Message as _;
-use serde_json::Value as Json;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
@@ -14,6 +13,7 @@ use super::pool::{Assignment, Pool};
 use super::{children, query, rerun};
 use crate::agents::forwarder::{Command, EventForwarder, check_event, check_weight};
 use crate::offload::{HEAVY_BYTES, compute_if};
+use crate::proto::JsonText;
 use crate::proto::stream_response::Payload;
 use crate::proto::worker::report::Action;
 use crate::proto::worker::{self, FromServer, Refusal, Report, Stop};
@@ -24,7 +24,7 @@ const SLOW_PONG: Duration = Duration::from_millis(500);
 const LOST: &str = "The agent's worker stopped while the task was running.";
 
 pub(super) async fn run(pool: &Pool, turn: Turn) -> AgentResult {
-    let memory = turn.memory().await?;
+    let memory = turn.memory_text().await?;
     // The turn has a slot, so it finds no room only if a worker has just left.
     let mut assignment = loop {
         let Some(assignment) = pool.assign(&turn) else { return Ok(turn.requeue()) };
@@ -32,7 +32,7 @@ pub(super) async fn run(pool: &Pool, turn: Turn) -> AgentResult {
             break assignment;
         }
     };
-    let memory = (!memory.is_empty()).then(|| Json::Object(memory).to_string());
+    let memory = memory.map(String::from).filter(|text| text != "{}");
     let task = match turn.task() {
         Some(_) if assignment.worker.starts_afresh && turn.wakes() == 0 => {
             if turn.attempt() > 1 {
@@ -83,7 +83,7 @@ fn describe(pool: &Pool, turn: &Incoming, id: u64, memory: String) -> worker::Tu
         task: None,
         caller: turn.caller().into(),
         attempt: turn.attempt(),
-        checkpoint: turn.checkpoint().map(Json::to_string).unwrap_or_default(),
+        checkpoint: turn.checkpoint_text().map(|it| it.as_str().into()).unwrap_or_default(),
         memory,
         metadata: turn.metadata().map(|metadata| metadata.0.clone()),
         accepted_output_modes: turn.accepted_output_modes().into(),
@@ -102,7 +102,7 @@ fn describe(pool: &Pool, turn: &Incoming, id: u64, memory: String) -> worker::Tu
 
 /// A report whose content has been decoded and checked.
 struct CheckedReport {
-    checkpoint: Option<Json>,
+    checkpoint: Option<JsonText>,
     event: Option<Payload>,
     command: Option<Command>,
     refusal: Option<Refusal>,
@@ -124,9 +124,9 @@ impl CheckedReport {
             format!("the worker sent a bad {part}: {cause}")
         };
         if !memory.is_empty() {
-            turn.remember(serde_json::from_str(&memory).map_err(|it| invalid("memory", &it))?);
+            turn.remember_text(JsonText::object(memory).map_err(|it| invalid("memory", &it))?);
         }
-        let checkpoint = (!checkpoint.is_empty()).then(|| serde_json::from_str(&checkpoint));
+        let checkpoint = (!checkpoint.is_empty()).then(|| JsonText::new(checkpoint));
         let checkpoint = checkpoint.transpose().map_err(|it| invalid("checkpoint", &it))?;
         let mut checked =
             Self { checkpoint, event: None, command: None, refusal: None, action: None };
@@ -166,7 +166,7 @@ async fn apply_reports(assignment: &mut Assignment<'_>, turn: Turn) -> AgentResu
         let (report, _share) = turn.unless_stopped(assignment.reports.recv()).await?.unzip();
         match CheckedReport::read(report, &turn).await? {
             CheckedReport { event: Some(Payload::Message(reply)), checkpoint, .. } => {
-                checkpoint.into_iter().for_each(|checkpoint| turn.checkpoint_next(checkpoint));
+                checkpoint.into_iter().for_each(|checkpoint| turn.checkpoint_text_next(checkpoint));
                 return Ok(turn.reply(reply));
             }
             CheckedReport { action: Some(Action::Unavailable(reason)), .. } => {
@@ -198,7 +198,7 @@ async fn apply_reports(assignment: &mut Assignment<'_>, turn: Turn) -> AgentResu
         if let Some(checkpoint) = checkpoint
             .take_if(|_| matches!(action, Some(Action::Finished(_) | Action::CutShort(_))))
         {
-            forwarder.task.checkpoint_next(checkpoint);
+            forwarder.task.checkpoint_text_next(checkpoint);
         }
         if (event.is_some() || checkpoint.is_some())
             && let Some(status) = forwarder.forward_event(event, checkpoint).await?

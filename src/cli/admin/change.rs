@@ -148,6 +148,7 @@ impl Change {
     fn print(self, results: &[TaskResult]) -> Result<(), BoxError> {
         let row = |TaskResult { id, error, new_task_id, was_retried_before, .. }: &TaskResult| {
             let outcome = match (error.as_str(), new_task_id.as_str()) {
+                ("", "") if *was_retried_before => "already retried, and answered directly".into(),
                 ("", "") => self.past().into(),
                 ("", new) if *was_retried_before => format!("already retried as {new}"),
                 ("", new) => format!("{} as {new}", self.past()),

@@ -9,7 +9,7 @@ use crate::proto::{
     Artifact, JsonText, Message, Part, Struct, TaskArtifactUpdateEvent, TaskState, new_id,
 };
 use crate::runtime::Staged;
-use crate::task::{CHILD_KEY_PREFIX, Change, Input, PARENT_KEY, Status};
+use crate::task::{Change, Input, Status, is_servers_key};
 
 /// A working task.
 ///
@@ -27,7 +27,7 @@ impl TaskHandle {
     /// Merges `metadata` into the task's, with a working status that has no message. The keys
     /// `a2ad/parent` and `a2ad/child/KEY` are the server's own, and are left as they are.
     pub async fn set_metadata(&self, mut metadata: Struct) -> Result<(), Stopped> {
-        metadata.0.fields.retain(|key, _| key != PARENT_KEY && !key.starts_with(CHILD_KEY_PREFIX));
+        metadata.0.fields.retain(|key, _| !is_servers_key(key));
         let status = Status { metadata: Some(metadata), ..Status::new(TaskState::Working, None) };
         self.emit(Change::Status(status)).await
     }

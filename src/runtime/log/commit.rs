@@ -62,6 +62,7 @@ impl InFlight {
             checkpoint: pending.checkpoint.map(|json| note(Note::Checkpoint, json)),
             memory: pending.memory.map(|json| memory.with_checksum(&json)),
             dedupe_key: pending.dedupe_key,
+            freed_key: pending.freed_key,
             webhook: pending.webhook,
             wait: pending.wait,
             children: child_writes,

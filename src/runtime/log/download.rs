@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::pin::pin;
 use std::sync::Arc;
 
-use futures_util::Stream;
 use prost::Message as _;
+use tokio_stream::Stream;
 
 use super::LogReader;
 use super::reader::Scan;

@@ -79,11 +79,8 @@ impl Follower {
         let next = shared.run.get(self.cursor + 1)?;
         let need = room_to_send(next);
         if need > self.reserved.bytes() && self.reserved.try_resize(need).is_err() {
-            if !next.update.is_message() {
-                self.release();
-                return None;
-            }
-            self.reserved.force(need);
+            self.release();
+            return None;
         }
         let event = match Arc::get_mut(shared) {
             Some(ours) => ours.run.take(self.cursor + 1)?,

@@ -72,18 +72,12 @@ impl Followers {
     }
 
     /// Hands events to a task's followers. If the budget has no room for them, the followers read them
-    /// from the log instead, unless they are a direct reply, which may not be stored.
+    /// from the log instead.
     pub(super) fn publish(&self, task: Uuid, run: Run) {
         let open = |feed: &Feed| self.reader.budget.open(&feed.caller);
         let Some(mut reserved) = self.advance(task, 0, open) else { return };
         let (seq, size) = (run.last(), run.events.iter().map(Event::size).sum());
-        let fits = match run.events.first().is_some_and(|it| it.update.is_message()) {
-            true => {
-                reserved.force(size);
-                true
-            }
-            false => reserved.try_resize(size).is_ok(),
-        };
+        let fits = reserved.try_resize(size).is_ok();
         let run = fits.then(|| Arc::new(SharedRun { run, _reserved: reserved }));
         self.send(task, Notice { seq, run, error: None });
     }

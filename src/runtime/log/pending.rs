@@ -16,6 +16,7 @@ pub(super) struct Pending {
     pub(super) checkpoint: Option<Vec<u8>>,
     pub(super) memory: Option<Vec<u8>>,
     pub(super) dedupe_key: Option<DedupeKey>,
+    pub(super) freed_key: Option<Vec<u8>>,
     pub(super) webhook: Option<Webhook>,
     pub(super) wait: Option<StoredWait>,
     pub(super) children: Vec<NewChild>,

@@ -178,6 +178,9 @@ impl TaskWriter {
                     });
                     pending.request = Some(request);
                 }
+                Effect::ForgetMessage(request) => {
+                    task.write(0).freed_key.clone_from(&request.dedupe_key);
+                }
                 Effect::Park(request, Wait { children, time }) => {
                     let micros = time.map(|it| i64::try_from(it.as_micros()).unwrap_or(i64::MAX));
                     let until = micros.map(|micros| clock().saturating_add(micros));

@@ -12,6 +12,10 @@ use crate::store::*;
 /// The slowest transfer rate that the timeout of a large commit allows for.
 const BYTES_PER_SECOND: usize = 2 << 20;
 
+const COMMIT: &str = "SELECT unnest(a2ad_commit_2(
+    $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21,
+    $22, $23, $24, $25, $26, $27, $28, $29, $30, $31, $32, $33, $34, $35, $36, $37, $38, $39, $40, $41))";
+
 impl Postgres {
     pub(super) async fn commit_writes(&self, writes: &[Write]) -> StoreResult<Vec<Uuid>> {
         if writes.is_empty() {
@@ -83,10 +87,21 @@ impl Postgres {
             .chain(writes.iter().flat_map(|w| &w.memory).map(Vec::len))
             .sum();
         let limit = STATEMENT_TIMEOUT + Duration::from_secs((bytes / BYTES_PER_SECOND) as u64);
-        let sql = "SELECT unnest(a2ad_commit_2(
-                       $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21,
-                       $22, $23, $24, $25, $26, $27, $28, $29, $30, $31, $32, $33, $34, $35, $36, $37, $38, $39, $40, $41))";
-        let lost = self.background.query_within(limit, sql, &values).await?;
+        let (freed_tasks, freed_keys): (Vec<_>, Vec<_>) =
+            writes.iter().filter_map(|w| Some((w.head.id, w.freed_key.as_deref()?))).unzip();
+        let lost = if freed_keys.is_empty() {
+            self.background.query_within(limit, COMMIT, &values).await?
+        } else {
+            let sql = format!(
+                "WITH lost (task) AS MATERIALIZED ({COMMIT}), freed AS (
+                     DELETE FROM a2ad_receipts WHERE key = ANY ($42)
+                         AND (key, task) IN (SELECT * FROM unnest($42, $43))
+                         AND task NOT IN (SELECT task FROM lost))
+                 SELECT task FROM lost"
+            );
+            let values = [&values[..], &[&freed_keys, &freed_tasks]].concat();
+            self.background.query_within(limit, &sql, &values).await?
+        };
         Ok(column(&lost, |row| row.get(0)))
     }
 

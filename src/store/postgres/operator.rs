@@ -60,6 +60,11 @@ impl OperatorStore for Postgres {
         Ok(column(&self.calls.query_within(BULK_TIMEOUT, sql, &values).await?, |row| row.get(0)))
     }
 
+    async fn is_needed_by_parent(&self, task: Uuid) -> StoreResult<bool> {
+        let sql = "SELECT FROM a2ad_children WHERE child = $1 AND NOT detached";
+        Ok(!self.calls.query(sql, &[&task]).await?.is_empty())
+    }
+
     async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Vec<u8>)>> {
         let sql = "SELECT task, body FROM a2ad_notes WHERE task > $1 AND kind = $2 ORDER BY task LIMIT $3";
         let values: [&dyn Value; _] = [&after, &(Note::Ancestry as i32), &limit];

@@ -50,6 +50,11 @@ impl OperatorStore for Sqlite {
         self.write(move |db| delete_tasks(db, &tasks)).await
     }
 
+    async fn is_needed_by_parent(&self, task: Uuid) -> StoreResult<bool> {
+        let sql = "SELECT 1 FROM children WHERE child = ?1 AND NOT detached";
+        self.read_inline(|db| db.prepare_cached(sql)?.exists([key(task)]))
+    }
+
     async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Vec<u8>)>> {
         let sql =
             "SELECT task, body FROM notes WHERE task > ?1 AND kind = ?2 ORDER BY task LIMIT +?3";

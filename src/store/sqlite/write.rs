@@ -176,6 +176,9 @@ fn put_rest(db: &Connection, write: &Write, rows: &[Row]) -> Result<()> {
         let sql = "INSERT OR REPLACE INTO memories VALUES (?1, ?2, ?3, ?4, ?5)";
         run(db, sql, params![context_id, scope, founder(context_id), at.stamp, body])?;
     }
+    if let Some(key) = &write.freed_key {
+        run(db, "DELETE FROM receipts WHERE key = ?1 AND task = ?2", params![key, task])?;
+    }
     if let Some(DedupeKey { key, after, stamp, .. }) = &write.dedupe_key {
         run(db, "INSERT INTO receipts VALUES (?1, ?2, ?3, ?4)", params![key, task, after, stamp])?;
     }

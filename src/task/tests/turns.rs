@@ -42,7 +42,8 @@ fn any_input(rng: &mut StdRng, at: Position) -> Input {
         34 => Input::Reply(Box::new("said".into())),
         35 => {
             let answers = [TaskState::Unspecified, TaskState::InputRequired].choose(rng).unwrap();
-            Input::Unavailable { reason: "later".into(), answers: *answers }
+            let request = TurnRequest { answers: (*answers).into(), ..Default::default() }.into();
+            Input::Unavailable { reason: "later".into(), request }
         }
         36 => Input::Cancel,
         37 => Input::Fail(StopReason::TimedOut, "late".into()),
@@ -103,6 +104,7 @@ impl Model {
                 Effect::AddWebhook(_)
                 | Effect::LogFailure(_)
                 | Effect::LogEnding(_)
+                | Effect::ForgetMessage(_)
                 | Effect::UncountAttempt => {}
             }
         }

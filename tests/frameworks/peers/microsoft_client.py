@@ -36,12 +36,10 @@ async def cancel(url, text):
         yield TaskState.Name(task.status.state).removeprefix("TASK_STATE_").lower()
 
 
-async def relay(url, text, clears_id):
+async def relay(url, text):
     """Pass one answer on as the next message, as a chain of agents does."""
     async with A2AAgent(url=url) as remote:
         [answer] = (await remote.run(text)).messages
-        if clears_id:
-            answer.message_id = None
         yield (await remote.run(answer)).text
 
 

@@ -12,6 +12,7 @@ on_each_store!(
     a_failures_cause_is_kept_for_operators_alone,
     events_are_followed_live_and_name_their_attempt,
     tasks_are_canceled_retried_and_deleted_and_each_change_is_logged,
+    a_retry_sends_the_same_request_and_runs_once_whatever_it_is_answered_with,
     a_parent_and_its_child_name_each_other_and_the_child_outlasts_a_delete,
 );
 
@@ -186,17 +187,52 @@ async fn tasks_are_canceled_retried_and_deleted_and_each_change_is_logged(store:
 async fn a_parent_and_its_child_name_each_other_and_the_child_outlasts_a_delete(store: &str) {
     let server = setup(store, &["--config", "a2ad.toml"]).file("a2ad.toml", PLANNER).start().await;
     let (parent, child) = family(&server, &caller(&server, "alice"), "ask").await;
+    caller(&server, "alice").tenant("demo").settled(&child).await;
     assert_eq!(details(&server, &child).await.parent_id, parent.id);
     let request = ChangeTasksRequest { ids: vec![child] };
     let refusal =
         admin(&server).delete_tasks(request).await.unwrap().into_inner().results.remove(0);
     assert!(refusal.error.contains("its parent still needs it"), "{refusal:?}");
     let child = details(&server, &parent.id).await.children.remove(0);
-    assert_eq!((&*child.key, &*child.agent, child.state()), ("k", "demo", TaskState::Canceled));
+    assert_eq!(
+        (&*child.key, &*child.agent, child.state()),
+        ("k", "demo", TaskState::InputRequired)
+    );
 
     // The parent's agent is gone after this restart, and its task can still be ended.
     let server = server.kill().await.file("a2ad.toml", "[agents.demo]\ndemo = true").start().await;
     let both = ChangeTasksRequest { ids: vec![child.task_id, parent.id] };
     let results = admin(&server).delete_tasks(both).await.unwrap().into_inner().results;
     assert!(results.iter().all(|it| it.error.is_empty()), "{results:?}");
+}
+
+async fn a_retry_sends_the_same_request_and_runs_once_whatever_it_is_answered_with(store: &str) {
+    let program = r#"read -r turn; echo "$turn" >> turns
+        case $turn in *retryOf*direct* | *direct*retryOf*) echo '{"message":{"parts":[{"text":"done"}]}}' ;; *) exit 1 ;; esac"#;
+    let server = setup(store, &["--exec-json", program, "--dedupe=false"]).start().await;
+    let turns = || std::fs::read_to_string(server.setup.path("turns")).unwrap();
+    for (text, runs) in [("task", 2), ("direct", 4)] {
+        let mut request = a2ad::proto::SendMessageRequest::from(a2ad::proto::Message::user(text));
+        request.metadata = Some([("dryRun", true)].into_iter().collect());
+        request.configuration.get_or_insert_default().accepted_output_modes =
+            vec!["text/csv".into()];
+        let failed = caller(&server, "alice").run(request).await;
+
+        let retry = async || {
+            let response = admin(&server).retry_tasks(naming(&[&failed])).await.unwrap();
+            response.into_inner().results.remove(0)
+        };
+        let mut results = futures_util::future::join_all((0..6).map(|_| retry())).await;
+        results.push(retry().await);
+        assert!(
+            results
+                .iter()
+                .all(|it| it.error.is_empty() && it.new_task_id == results[0].new_task_id)
+        );
+        assert_eq!(results.iter().filter(|it| !it.was_retried_before).count(), 1, "{results:?}");
+        eventually("the retry to run", async || (turns().lines().count() >= runs).then_some(()))
+            .await;
+        assert_eq!(turns().matches(r#""dryRun":true"#).count(), runs);
+        assert_eq!(turns().matches("text/csv").count(), runs);
+    }
 }

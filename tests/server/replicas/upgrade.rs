@@ -28,7 +28,8 @@ async fn a_replica_changes_nothing_and_says_why_until_those_of_an_older_format_h
     // The second time the store has been migrated already, under a replica that still runs.
     for format in ["1", "2"] {
         database.sql("SELECT a2ad_renew(1, '1 hour')").await;
-        let mut command = replica(&database.url, &[]).command(&["serve", "--listen", "0"]);
+        let setup = replica(&database.url, &[]);
+        let mut command = setup.command(&["serve", "--listen", "0"]);
         let mut new = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
         let mut log = BufReader::new(new.stderr.take().unwrap()).lines();
         let warning = within("a warning", log.next_line()).await.unwrap().unwrap();

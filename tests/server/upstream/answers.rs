@@ -82,7 +82,7 @@ async fn a_split_surrogate_pair_is_joined_and_a_chunk_with_no_parts_closes_its_a
     assert!(
         matches!(&rest[3], stream_response::Payload::ArtifactUpdate(it) if it.last_chunk && it.append)
     );
-    assert_eq!(client.get(&id).await.unwrap().artifacts[0].parts, ["a".into(), "😀b".into()]);
+    assert_eq!(client.get(&id).await.unwrap().artifacts[0].parts, ["a😀b".into()]);
 }
 
 #[tokio::test]

@@ -46,6 +46,19 @@ async fn memory_is_saved_with_a_reply_for_one_caller_and_context_and_outlives_a_
 }
 
 #[tokio::test]
+async fn a_checkpoint_and_a_memory_come_back_as_they_were_written() {
+    let text = r#"{"pear": 9, "fig": 123456789012345678901234567890, "apple": 1.50}"#;
+    let server = setup(&[]).start().await;
+    let mut worker = connect(&server, 1).await;
+    let _done = send(&caller(&server, "alice"), in_context("c", "one"));
+    let turn = worker.turn().await;
+    let wait = action(Action::Wait(Wait { seconds: Some(0.0), ..Wait::default() }));
+    worker.report(&turn, [Report { checkpoint: text.into(), memory: text.into(), ..wait }]);
+    let woken = worker.turn().await;
+    assert_eq!([woken.checkpoint, woken.memory], [text; 2]);
+}
+
+#[tokio::test]
 async fn queries_see_only_the_tasks_of_the_turns_caller() {
     let server = setup(&[]).start().await;
     let mut worker = connect(&server, 1).await;
