@@ -198,7 +198,7 @@ async fn check(setup: Setup, shown: &Path) {
     assert_eq!(client.get(&shown.finished.id).await.unwrap(), shown.finished);
     assert_eq!(client.get(&shown.waiting.id).await.unwrap(), shown.waiting);
     for (text, answer) in
-        [("finish", Answer::Task(shown.finished)), ("reply", Answer::Message(shown.reply))]
+        [("finish", Answer::Task(shown.finished.clone())), ("reply", Answer::Message(shown.reply))]
     {
         assert_eq!(without_mark(client.send(request(text)).await.unwrap()), (answer, true));
     }
