@@ -10,7 +10,7 @@ use super::values::read_text;
 
 /// Fields that a card of A2A 0.3 or an editor may add, or write in another form. The server fills in
 /// what they describe.
-const NOT_CHECKED: [&str; 11] = [
+const NOT_CHECKED: [&str; 10] = [
     "$schema",
     "additionalInterfaces",
     "preferredTransport",
@@ -18,7 +18,6 @@ const NOT_CHECKED: [&str; 11] = [
     "protocolVersions",
     "security",
     "securitySchemes",
-    "security_schemes",
     "stateTransitionHistory",
     "supportsAuthenticatedExtendedCard",
     "url",
@@ -44,7 +43,10 @@ fn parse(text: &[u8]) -> Result<AgentCard, BoxError> {
 fn remove_unchecked(json: &mut Json) {
     match json {
         Json::Object(fields) => {
-            fields.retain(|name, _| !NOT_CHECKED.contains(&name.as_str()));
+            fields.retain(|name, _| {
+                let name = name.replace('_', "");
+                !NOT_CHECKED.iter().any(|it| it.eq_ignore_ascii_case(&name))
+            });
             fields.values_mut().for_each(remove_unchecked);
         }
         Json::Array(items) => items.iter_mut().for_each(remove_unchecked),

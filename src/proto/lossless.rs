@@ -13,22 +13,22 @@ use super::json::Mismatch;
 /// An integer that `serde_json` gives as a double is at least this far from zero.
 const SMALLEST_ROUNDED: f64 = -(i64::MIN as f64);
 
-pub(crate) enum Refusal {
+pub(crate) enum ParseError {
     NotJson(serde_json::Error),
     /// The text is JSON, but some of it would be lost.
     Lossy(Mismatch),
 }
 
-impl From<Refusal> for serde_json::Error {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::NotJson(cause) => cause,
-            Refusal::Lossy(mismatch) => Self::custom(mismatch),
+impl From<ParseError> for serde_json::Error {
+    fn from(error: ParseError) -> Self {
+        match error {
+            ParseError::NotJson(cause) => cause,
+            ParseError::Lossy(mismatch) => Self::custom(mismatch),
         }
     }
 }
 
-pub(crate) fn parse(text: &[u8]) -> Result<Json, Refusal> {
+pub(crate) fn parse(text: &[u8]) -> Result<Json, ParseError> {
     let text = crate::text::without_bom(text);
     let mut parser = Parser { literals: Literals(text), numbers_passed: 0, loss: None };
     let mut source = serde_json::Deserializer::from_slice(text);
@@ -36,10 +36,10 @@ pub(crate) fn parse(text: &[u8]) -> Result<Json, Refusal> {
     match (parsed, parser.loss) {
         (_, Some(Mismatch { field, problem })) => {
             let field = field.strip_prefix('.').unwrap_or(&field).to_owned();
-            Err(Refusal::Lossy(Mismatch { field, problem }))
+            Err(ParseError::Lossy(Mismatch { field, problem }))
         }
         (parsed, None) => {
-            parsed.and_then(|json| source.end().map(|()| json)).map_err(Refusal::NotJson)
+            parsed.and_then(|json| source.end().map(|()| json)).map_err(ParseError::NotJson)
         }
     }
 }

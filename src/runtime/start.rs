@@ -97,8 +97,8 @@ impl AgentRunner {
             if let Some(refusal) = refusal {
                 return Err(refusal);
             }
-            // By now the key of a write that did go through may have been removed.
-            if self.age_of(request.received) >= window {
+            // A shared store may have taken the write and lost its answer, and by now have swept its key.
+            if self.reader.store.shared().is_some() && self.age_of(request.received) >= window {
                 break;
             }
         }
@@ -258,7 +258,8 @@ impl AgentRunner {
         let Some(key) = &request.dedupe_key else { return Ok(None) };
         let Some(known) = store.dedupe_key(key).await? else { return Ok(None) };
         let mut follower = self.followers.follow(known.task, &scope.caller);
-        let is_recent = self.age_of(known.stamp) < window;
+        let is_repeat = known.stamp != request.received;
+        let is_recent = !is_repeat || self.age_of(known.stamp) < window;
         let Some(head) = store.head(known.task).await?.filter(|_| is_recent) else {
             store.delete_dedupe_key(key, known.stamp).await?;
             return Ok(None);
@@ -266,9 +267,13 @@ impl AgentRunner {
         if head.scope != *scope {
             return Err(Error::damaged("a deduplication record names another caller's task"));
         }
+        // A blocked sender whose message the agent refused is given that last event again.
+        let is_refused = delivery == Delivery::Blocking
+            && self.reader.ends_with_refusal(&head, known.after).await?;
         // A stream replays its turn, unless the task has had a later message. A replay would then end
         // with a question that is no longer the open one.
         let is_current = head.is_task()
+            && !is_refused
             && match delivery {
                 Delivery::Streaming => !is_last_of(&request.message, &self.history(&head).await?),
                 Delivery::Blocking | Delivery::Immediate => true,
@@ -279,18 +284,19 @@ impl AgentRunner {
                 Delivery::Blocking => head.at.state.is_settled(),
                 Delivery::Immediate => true,
             };
-        let seq = if is_current { head.at.seq } else { known.after };
+        let seq = match (is_current, is_refused) {
+            (true, _) => head.at.seq,
+            (false, true) => head.at.seq - 1,
+            (false, false) => known.after,
+        };
         follower.seek(seq, head.at.seq);
-        if delivery == Delivery::Blocking {
-            self.reader.check_not_refused(&head, known.after).await?;
-        }
         Ok(Some(Started {
             task: head.id,
             seq,
             is_current,
             follower: (!is_whole).then_some(follower),
             waiting: self.writer.active(head.id).map(WaitingClient),
-            is_repeat: known.stamp != request.received,
+            is_repeat,
         }))
     }
 }

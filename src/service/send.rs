@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use metrics::counter;
 use prost::Message as _;
 use uuid::Uuid;
 
@@ -90,7 +89,23 @@ impl Service {
         request: SendMessageRequest,
         reserved: &mut Reservation,
     ) -> Result<Reply> {
-        self.send_unary(call, request, true, reserved).await
+        let scope = self.target(call, &request.tenant).await?.scope;
+        let key = request.message.as_ref().map(|message| key_of(call, &scope, message));
+        let sent = self.send_unary(call, request, true, reserved).await;
+        // An agent's refusal leaves no task to retry, so the operator who has seen it may send the message again.
+        if let (Err(error), Some(key)) = (&sent, key)
+            && !error.is_transient()
+            && let Some(known) = self.reader.store.dedupe_key(&key).await?
+            && self
+                .reader
+                .store
+                .head(known.task)
+                .await?
+                .is_some_and(|it| !it.is_task() && it.owner.is_none())
+        {
+            self.reader.store.delete_dedupe_key(&key, known.stamp).await?;
+        }
+        sent
     }
 
     async fn send_unary(
@@ -165,16 +180,16 @@ impl Service {
         if is_repeat {
             let caller = &*scope.caller;
             tracing::info!(task = %id, caller, "a message came again, and was not run again");
-            counter!("a2ad_repeated_messages_total").increment(1);
         }
         // The answer may have to wait for memory, which only a call that holds little may do.
         reserved.force(reserved.bytes().min(HEAVY_BYTES));
         // A client that wants an immediate answer does not count as waiting.
         let _waiting = waiting.filter(|_| delivery != Delivery::Immediate);
         let first = match &mut follower {
-            Some(follower) if !is_current => Some(next_of_turn(&self.reader, follower).await?),
+            Some(follower) if !is_current => Some(next_of_turn(&self.reader, follower).await),
             _ => None,
         };
+        let first = first.transpose().map_err(|error| mark_error(error, is_repeat))?;
         let room = HEAVY_BYTES.min(self.inline_limit.unwrap_or(usize::MAX));
         let view = self.view(call, &scope, history);
         let fold = (seq == 0).then(|| (TaskFold::default(), room));
@@ -264,6 +279,14 @@ fn key_of(call: &Call, scope: &Scope, message: &Message) -> Vec<u8> {
         pieces.push(call_id.as_bytes());
     }
     digest(&pieces).into()
+}
+
+/// Says in an agent's error that it is the answer to an earlier copy of the message.
+fn mark_error(mut error: Error, is_repeat: bool) -> Error {
+    if is_repeat && !error.is_transient() {
+        error.message += &format!(" ({REPEAT_KEY}: the message was not run again)");
+    }
+    error
 }
 
 /// Marks a direct reply as the answer to a repeat.

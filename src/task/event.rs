@@ -23,7 +23,7 @@ pub(crate) struct Event {
     pub(crate) declined: Option<String>,
     /// The update has no parts. If it appends, it only closes its artifact, and otherwise it removes it.
     #[prost(bool, tag = "5")]
-    pub(crate) only_closes: bool,
+    pub(crate) has_no_parts: bool,
     /// Text, or more of a named file, that the update appends becomes one with the part before it.
     #[prost(bool, tag = "6")]
     pub(crate) joins_text: bool,
@@ -86,7 +86,7 @@ impl Event {
     /// What subscribers are sent. The protocol wants a part in every chunk, so one that only
     /// closes or removes its artifact gets an empty text.
     pub(crate) fn into_update(self) -> Result<Update> {
-        if self.only_closes
+        if self.has_no_parts
             && let Some(Payload::ArtifactUpdate(mut update)) = self.update.payload()?
         {
             update.artifact.get_or_insert_default().parts.push(Part::text(""));

@@ -236,7 +236,7 @@ impl Progress {
                     last_chunk: true,
                     ..Default::default()
                 };
-                Event { only_closes: true, ..Event::for_artifact(&update) }
+                Event { has_no_parts: true, ..Event::for_artifact(&update) }
             }
             Change::Answer(message, state) => Event {
                 answer: Some(Box::new(self.addressed(*message))),
@@ -251,8 +251,8 @@ impl Progress {
                 let joins_text = update.append && (self.joins_text || is_file);
                 let needs_last_chunk = is_file && !update.last_chunk;
                 // An empty last chunk is stored without its part, so that it adds nothing to the artifact.
-                let only_closes = drop_closing_part(&mut update);
-                Event { joins_text, only_closes, needs_last_chunk, ..Event::for_artifact(&update) }
+                let has_no_parts = drop_closing_part(&mut update);
+                Event { joins_text, has_no_parts, needs_last_chunk, ..Event::for_artifact(&update) }
             }
         }
     }

@@ -19,7 +19,7 @@ use super::operation::Operation;
 use super::{Received, RequestHandler, Response};
 use crate::auth::Access;
 use crate::budget::Reservation;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 
 /// How often the credentials of a call in progress are checked again.
 const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
@@ -40,12 +40,19 @@ impl RequestHandler {
     pub(super) async fn while_allowed<T>(
         &self,
         access: &Access,
+        operation: Operation,
         work: Pin<&mut impl Future<Output = T>>,
     ) -> Result<T> {
         tokio::select! {
             biased;
             done = work => Ok(done),
-            error = self.withdrawn(access) => Err(error),
+            error = self.withdrawn(access) => Err(match operation {
+                // A client would take a refusal to mean that nothing has run, and send a new message.
+                Operation::SendMessage | Operation::SendStreamingMessage => Kind::Unavailable.because(
+                    "access was withdrawn while the agent had the message; send the same message again with valid credentials",
+                ),
+                _ => error,
+            }),
         }
     }
 
@@ -99,7 +106,7 @@ impl RequestHandler {
     ) -> (Result<(Answer, Reservation)>, Option<HeaderValue>) {
         let access = received.call.access.clone();
         let work = pin!(self.dispatch(binding, head, received, operation, params));
-        match self.while_allowed(&access, work).await {
+        match self.while_allowed(&access, operation, work).await {
             Ok((Ok((Answer::Stream(events), reserved)), extensions)) => {
                 let events = self.stream_while_allowed(&access, events);
                 (Ok((Answer::Stream(events), reserved)), extensions)

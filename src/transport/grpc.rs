@@ -80,7 +80,7 @@ impl GrpcService {
             let work = pin!(async {
                 headers::check_version(&head, false, handler.service.serves_v0_3)?;
                 let run = pin!(self.run(&call, operation, message, &mut reserved));
-                handler.while_allowed(&call.access, run).await?
+                handler.while_allowed(&call.access, operation, run).await?
             });
             offload_if(is_heavy, pin!(operation.observe(BINDING, span, work))).await
         };

@@ -23,7 +23,7 @@ use crate::budget::{Reservation, SMALL};
 use crate::error::{ERROR_DOMAIN, Error, Kind, Result};
 use crate::offload::offload_if;
 use crate::proto::json;
-use crate::proto::lossless::{self, Refusal};
+use crate::proto::lossless::{self, ParseError};
 use crate::proto::v0_3::upgrade;
 use crate::service::{Call, EventStream, Reply};
 use crate::task::{Weight, check};
@@ -190,11 +190,11 @@ impl Answer {
 fn parse_body(body: Bytes) -> Result<Json> {
     let cause = match lossless::parse(&body) {
         Ok(json) => return Ok(json),
-        Err(Refusal::Lossy(json::Mismatch { field, problem })) => {
+        Err(ParseError::Lossy(json::Mismatch { field, problem })) => {
             // JSON-RPC names a field as the other bindings do, without its envelope.
             return Err(Error::invalid(field.strip_prefix("params.").unwrap_or(&field), problem));
         }
-        Err(Refusal::NotJson(cause)) => cause.to_string(),
+        Err(ParseError::NotJson(cause)) => cause.to_string(),
     };
     if cause.starts_with("recursion limit") {
         return Err(check::too_deep("request"));

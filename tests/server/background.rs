@@ -69,12 +69,16 @@ async fn webhooks_and_retention_go_on_after_their_tasks_panic() {
 /// Only on PostgreSQL does the commit loop run on the test's own thread, where the recorder is.
 #[tokio::test]
 #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
-async fn a_panic_in_the_commit_loop_gives_its_senders_an_error_and_later_messages_are_served() {
+async fn a_panic_in_the_commit_loop_gives_its_senders_an_answer_and_later_messages_are_served() {
     let database = crate::replicas::Database::new().await;
     let saboteur = Saboteur(Mutex::new(["a2ad_commit_seconds"].into()));
     let _recording = metrics::set_default_local_recorder(&saboteur);
     let storage = a2ad::Storage::postgres(&database.url).unwrap();
     let server = Embedded::start(in_memory(Demo::default()).storage(storage)).await;
-    assert_eq!(server.client().send("hi").await.unwrap_err().code, tonic::Code::Unavailable);
+    // The message was stored, so its turn is recovered as after a crash.
+    match server.client().try_run("hi").await {
+        Ok(task) => assert_eq!(task.state(), TaskState::Failed),
+        Err(failure) => assert_eq!(failure.code, tonic::Code::Unavailable),
+    }
     assert_eq!(output(&server.client().run("again").await), "again");
 }

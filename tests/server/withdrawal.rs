@@ -56,7 +56,7 @@ async fn a_removed_key_ends_its_streams_and_blocking_sends_but_no_task_and_no_ot
         replace_keys(&server, ONLY_BOB);
     };
     for sent in tokio::join!(join_all(sends), remove_key).0 {
-        assert_eq!(sent.unwrap_err().code, Code::Unauthenticated);
+        assert_eq!(sent.unwrap_err().code, Code::Unavailable);
     }
     for events in [subscription, turn] {
         assert_eq!(events.try_rest().await.unwrap_err().code, Code::Unauthenticated);

@@ -117,8 +117,8 @@ class _EventQueue:
         await self._output.attempt.pace()
 
     async def close(self, immediate: bool = False) -> None:
-        """Ends the turn if `execute` has returned. Otherwise its return will."""
-        if self._output.has_returned:
+        """Ends the turn if `execute` has returned or asked a question. Otherwise its return will."""
+        if self._output.has_returned or self._output.state == schema.INPUT_REQUIRED:
             self._output.finish()
 
     def is_closed(self) -> bool:

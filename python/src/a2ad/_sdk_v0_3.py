@@ -21,8 +21,10 @@ _STATES = (
     "auth-required",
 )
 
-# They all say how to reach the agent, which the server says itself. 1.0 has security schemes too, in another form.
+# Apart from an editor's `$schema`, they say how to reach the agent, which the server says itself.
+# 1.0 has security schemes too, in another form.
 _OLD_CARD_FIELDS = {
+    "$schema",
     "additionalinterfaces",
     "preferredtransport",
     "protocolversion",

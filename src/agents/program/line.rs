@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
 use crate::agents::forwarder::{Command, check_event, check_weight};
-use crate::proto::lossless::{self, Refusal};
+use crate::proto::lossless::{self, ParseError};
 use crate::proto::stream_response::Payload;
 use crate::proto::{JsonText, Message, StreamResponse, json};
 use crate::task::{AwaitedChildren, Weight, check};
@@ -31,11 +31,11 @@ impl Line {
     pub(super) fn parse(text: &[u8]) -> Result<Self, String> {
         check_weight(text.len(), || Weight::of_json(text))?;
         let mut line = lossless::parse(text).map_err(|refusal| match refusal {
-            Refusal::NotJson(cause) if cause.is_eof() => {
+            ParseError::NotJson(cause) if cause.is_eof() => {
                 "it is not JSON: it ends inside a value; print each event on one line".into()
             }
-            Refusal::NotJson(cause) => format!("it is not JSON: {cause}"),
-            Refusal::Lossy(mismatch) => mismatch.to_string(),
+            ParseError::NotJson(cause) => format!("it is not JSON: {cause}"),
+            ParseError::Lossy(mismatch) => mismatch.to_string(),
         })?;
         let fields = line.as_object_mut().ok_or("it is not a JSON object")?;
         let checkpoint = fields.remove("checkpoint");

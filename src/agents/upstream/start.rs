@@ -48,11 +48,14 @@ pub(super) async fn run(upstream: &Upstream, turn: Turn) -> AgentResult {
     let proposes_context = known_context.is_none() && !is_continued;
     let mut request = translate::request(&turn, &remote, known_context).await?;
     let mut opening = send_through_outage(upstream, &turn, &headers, &request).await?;
-    // Some upstreams take only the context ids that they issued. A refused message was not taken,
-    // so it can be sent again without ours.
-    if proposes_context
-        && matches!(opening, Err(UpstreamError::Refused(_) | UpstreamError::NotFound))
-    {
+    // Some upstreams take only the context ids that they issued. Any other refusal may have come from
+    // an agent that had already acted, so its message is not sent again.
+    let refuses_context = match &opening {
+        Err(UpstreamError::Refused(reason)) => reason.to_lowercase().contains("context"),
+        Err(UpstreamError::NotFound) => true,
+        _ => false,
+    };
+    if proposes_context && refuses_context {
         request.message.get_or_insert_default().context_id.clear();
         opening = send_through_outage(upstream, &turn, &headers, &request).await?;
     }

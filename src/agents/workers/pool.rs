@@ -49,7 +49,7 @@ struct Member {
 
 /// A slot on one worker, held for one turn.
 pub(super) struct Assignment<'a> {
-    pool: &'a Pool,
+    pub(super) pool: &'a Pool,
     pub(super) id: u64,
     pub(super) worker: Arc<Worker>,
     /// This ends once the worker is lost, after whatever it had sent.
@@ -219,6 +219,13 @@ impl Drop for Membership {
 }
 
 impl Assignment<'_> {
+    /// Whether the worker has lost its access, and no other takes new turns.
+    pub(super) fn is_revoked_with_no_successor(&self) -> bool {
+        let mut state = self.pool.state.lock();
+        state.members.iter().all(|it| it.is_draining)
+            && state.member(&self.worker).is_some_and(|it| it.is_revoked)
+    }
+
     /// Lets the worker take another turn in this slot, whenever the runtime lends it.
     pub(super) fn lend(&mut self) {
         if std::mem::replace(&mut self.is_lender, true) {

@@ -8,7 +8,7 @@ use prost::Message as _;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::connection::Worker;
+use super::connection::{Received, Worker};
 use super::pool::{Assignment, Pool};
 use super::{children, query, rerun};
 use crate::agents::forwarder::{Command, EventForwarder, check_event, check_weight};
@@ -223,10 +223,43 @@ async fn apply_reports(assignment: &mut Assignment<'_>, turn: Turn) -> AgentResu
         }
         let received = match assignment.reports.try_recv() {
             Ok(received) => Some(received),
-            Err(_) => forwarder.wait_for(assignment.reports.recv()).await?,
+            Err(_) if awaits.is_empty() => forwarder.wait_for(assignment.reports.recv()).await?,
+            Err(_) => {
+                Box::pin(report_unless_stranded(assignment, &mut forwarder, &mut awaits)).await?
+            }
         };
         let (report, _share) = received.unzip();
         checked = CheckedReport::read(report, &forwarder.task).await?;
+    }
+}
+
+/// Waits for the next report of a turn that awaits children, or gives the turn up as lost.
+///
+/// A worker that has lost its access is refused only once its turns have ended, and only then can it
+/// connect anew. If no other worker is there, a turn that awaits a child of its own agent never would end.
+async fn report_unless_stranded(
+    assignment: &mut Assignment<'_>,
+    forwarder: &mut EventForwarder,
+    awaits: &mut JoinSet<()>,
+) -> Result<Option<Received>, BoxError> {
+    loop {
+        let next = timeout(assignment.pool.context.lease, assignment.reports.recv());
+        if let Ok(received) = forwarder.wait_for(next).await? {
+            return Ok(received);
+        }
+        while awaits.try_join_next().is_some() {}
+        if !awaits.is_empty()
+            && assignment.is_revoked_with_no_successor()
+            && forwarder.task.has_child_queued_at_own_agent().await
+        {
+            tracing::warn!(
+                "cutting a turn short: its worker has lost its access, and no other can run its child"
+            );
+            let stops =
+                vec![Stop { turn: assignment.id, reason: worker::StopReason::Superseded.into() }];
+            assignment.worker.send(FromServer { stops, ..Default::default() });
+            return Ok(None);
+        }
     }
 }
 

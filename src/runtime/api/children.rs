@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Ending, Incoming, Outcome, Stopped, TaskHandle};
-use crate::proto::{Message, Task};
+use crate::proto::{Message, Task, TaskState};
 use crate::runtime::Staged;
 use crate::task::{Wait, WokenBy};
 
@@ -65,6 +65,15 @@ impl TaskHandle {
     ) -> impl Future<Output = Result<Task, Stopped>> + Send + use<> {
         let (attempt, key) = (self.attempt.clone(), key.to_owned());
         Box::pin(async move { attempt.await_child(&key).await })
+    }
+
+    /// Whether a child waits for a slot of this task's own agent. It is false while the store is down.
+    pub(crate) async fn has_child_queued_at_own_agent(&self) -> bool {
+        let turn = &self.attempt.turn;
+        let children = turn.runner.reader.store.children(turn.writer.id).await.unwrap_or_default();
+        children
+            .iter()
+            .any(|(_, it)| it.scope == turn.writer.scope && it.at.state == TaskState::Submitted)
     }
 
     /// Ends the turn, and parks the task. It stays working for its clients, and holds no slot or memory.

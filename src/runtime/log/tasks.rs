@@ -121,10 +121,10 @@ impl LogReader {
         }
     }
 
-    /// Returns the agent's error, if the task's last event refused the message that followed event `after`.
-    pub(crate) async fn check_not_refused(&self, head: &Head, after: i64) -> Result<()> {
+    /// Whether the task's last event refused the message that followed event `after`.
+    pub(crate) async fn ends_with_refusal(&self, head: &Head, after: i64) -> Result<bool> {
         if head.at.state != TaskState::Failed && !head.at.state.is_interrupted() {
-            return Ok(());
+            return Ok(false);
         }
         let mut refusal = None;
         let keep = |_, event: Event| {
@@ -132,7 +132,7 @@ impl LogReader {
             Ok(())
         };
         self.scan(Scan::new(head, head.at.seq - 1, head.at.seq, false), keep).await?;
-        refusal.filter(|it| it.after == after).map_or(Ok(()), |it| Err(it.to_error()))
+        Ok(refusal.is_some_and(|it| it.after == after))
     }
 
     /// A task with only what its head holds, and this status message.

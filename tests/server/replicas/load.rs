@@ -5,7 +5,7 @@ use futures_util::future::join_all;
 use super::*;
 
 const POLL: &str = "a2ad_changes(";
-const TIMED: [&str; 7] = [
+const TIMED: [&str; 10] = [
     POLL,
     "a2ad_renew_lease(",
     "a2ad_claim_",
@@ -13,6 +13,10 @@ const TIMED: [&str; 7] = [
     "FROM a2ad_counts",
     "a2ad_report(",
     "a2ad_backlog(",
+    // The check for removed tasks, and the sweep of old deduplication keys and replies.
+    "AS wanted (id)",
+    "DELETE FROM a2ad_receipts",
+    "a2ad_sweep",
 ];
 
 /// A pool asks this whenever it opens another connection.
@@ -27,7 +31,7 @@ fn untimed(mut statements: Vec<String>) -> Vec<String> {
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
-async fn an_idle_replica_asks_nothing_about_its_tasks_subscribers_or_webhooks() {
+async fn an_idle_replica_makes_no_statement_for_each_task_subscriber_or_webhook() {
     let database = Database::new().await;
     let (wire, receiver) = (Wire::to(&database).await, Receiver::start().await);
     let watched = replica(&wire.url, &[]).start().await;
@@ -45,7 +49,7 @@ async fn an_idle_replica_asks_nothing_about_its_tasks_subscribers_or_webhooks() 
     eventually("the replica to settle", quiet).await;
 
     let (started, statements) = (std::time::Instant::now(), wire.record(POLL, 40).await);
-    // A poll each 30 ms, one for waits each 100 ms, a renewal and two claims each 250 ms, and a report, is 56 a second.
+    // A poll each 30 ms, one for waits each 100 ms, a renewal and two claims each 250 ms, a report and a check, is 57 a second.
     assert!(statements.len() as f64 <= 10.0 + 60.0 * started.elapsed().as_secs_f64());
     assert_eq!(untimed(statements), [""; 0]);
 }

@@ -194,7 +194,11 @@ async fn an_upstream_that_takes_only_its_own_context_ids_is_usable() {
                 ("SendStreamingMessage", None | Some("theirs")) => {
                     events(&[opening(), status("COMPLETED")])
                 }
-                ("SendStreamingMessage", _) => page(200, error(code)),
+                ("SendStreamingMessage", _) => {
+                    let mut refusal = error(code);
+                    refusal["error"]["message"] = json!("Unknown contextId");
+                    page(200, refusal)
+                }
                 _ => result(task("COMPLETED", &["done"])),
             }
         })
@@ -207,4 +211,12 @@ async fn an_upstream_that_takes_only_its_own_context_ids_is_usable() {
         assert_eq!(sent.len(), 3);
         assert_eq!(sent[2]["message"]["contextId"], "theirs");
     }
+}
+
+#[tokio::test]
+async fn a_message_that_is_refused_for_another_reason_is_sent_once() {
+    let upstream = Mock::start(|_, _| page(200, error(-32602))).await;
+    let (_front, client) = upstream.front().await;
+    assert_eq!(client.run("pay").await.state(), TaskState::Rejected);
+    assert_eq!(upstream.calls("SendStreamingMessage").len(), 1);
 }

@@ -56,3 +56,28 @@ async fn a_worker_whose_key_is_removed_gets_no_turn_even_in_a_slot_that_it_lends
         }
     }
 }
+
+#[tokio::test]
+async fn a_turn_whose_child_only_its_withdrawn_worker_could_run_is_cut_short() {
+    let setup = setup(&["--config", "a2ad.toml", "--lease", SHORT_LEASE]);
+    let server = setup.file("a2ad.toml", "calls = ['']").start().await;
+    let alice = caller(&server, "alice");
+    let mut worker = connect(&server, 1).await;
+    let id = alice.start("parent").await.id;
+    let parent = worker.turn().await;
+    // The first worker's key is gone for a whole interval between checks before the spare is refused.
+    replace_keys(&server, "alice alice-key\nfleet spare-key");
+    let connect_spare = async || {
+        let hello = Hello { slots: 1, ..Default::default() };
+        Worker::connect(server.client().channel(), "spare-key", hello).await.ok()
+    };
+    let mut spare = eventually("the spare key", connect_spare).await;
+    replace_keys(&server, "alice alice-key");
+    assert_eq!(spare.ending().await, Code::Unauthenticated);
+
+    let call = protocol::Call { key: "a".into(), message: Some("hi".into()), ..Default::default() };
+    worker.report(&parent, [action(Action::Call(call)), action(Action::AwaitChild("a".into()))]);
+    assert_has(&said(&alice.settled(&id).await), "worker stopped");
+    assert!(matches!(worker.next().await, Order::Stop(_)));
+    assert_eq!(worker.ending().await, Code::Unauthenticated);
+}

@@ -212,11 +212,16 @@ async fn a_refusal_reaches_the_sender_and_its_repeats_on_every_binding() {
             assert_eq!((error.code, &*error.reason), (code, reason));
             assert_eq!(error.message, "city is required");
 
-            assert_eq!(alice.try_run(message.clone()).await.unwrap_err(), error);
+            let repeat = alice.try_run(message.clone()).await.unwrap_err();
+            assert_eq!((repeat.code, &*repeat.reason), (code, reason));
+            assert_eq!(
+                repeat.message,
+                "city is required (a2ad/repeat: the message was not run again)"
+            );
             // This client takes only UNAVAILABLE in the middle of a REST stream.
             if !(has_task && binding == Binding::Rest) {
                 let streamed = async { alice.stream(message).await?.try_rest().await };
-                assert_eq!(streamed.await.unwrap_err(), error);
+                assert_eq!(streamed.await.unwrap_err(), if has_task { error } else { repeat });
             }
             let stored = alice.get(&turn.task_id).await.ok().map(|it| (it.state(), said(&it)));
             assert_eq!(stored, has_task.then(|| (TaskState::Failed, "city is required".into())));
@@ -246,7 +251,7 @@ async fn a_refused_answer_leaves_its_task_waiting_for_a_better_one() {
     let reports = vec![refusal(-32602, "no such city")];
     let (sent, _) = tokio::join!(alice.try_run(answer.clone()), play(&mut worker, reports));
     assert_eq!(sent.unwrap_err().message, "no such city");
-    assert_eq!(alice.try_run(answer).await.unwrap_err().message, "no such city");
+    assert_has(&alice.try_run(answer).await.unwrap_err().message, "no such city (a2ad/repeat");
 
     // The first message was not refused, so its repeat gets the task.
     let waiting = alice.run(first).await;
