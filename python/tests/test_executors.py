@@ -160,3 +160,8 @@ def test_a_cancel_calls_cancel_and_then_ends_execute(server):
 def test_an_executor_that_raises_fails_its_task(server):
     assert state(server.send("crash")) == "FAILED"
     server.wait_for_log("KeyError: .*a secret")
+
+
+def test_an_executor_that_returns_with_no_result_completes_nothing(server):
+    assert converse(server, ["pending"]) == ended("FAILED")
+    assert converse(server, ["ask", "say nothing"]) == ended("INPUT_REQUIRED", "draft")

@@ -225,7 +225,7 @@ def test_chunks_fit_a_low_size_limit_and_the_server_joins_them(serve, tmp_path):
     server = serve("--worker", command(), "--max-request-size", "64KiB")
     updates = [event["artifactUpdate"] for event in server.stream("upload a.png") if "artifactUpdate" in event]
     flags = [(update.get("append"), update.get("lastChunk")) for update in updates]
-    assert flags == [(None, None), (True, None), (True, True)]
+    assert flags == [(None, None), (True, None), (True, None), (True, True)]
     parts = [part for update in updates for part in update["artifact"]["parts"]]
     assert {(part["filename"], part["mediaType"]) for part in parts} == {("a.png", "image/png")}
     assert content_of(server.task(updates[0]["taskId"])) == CONTENT[: 96 << 10]

@@ -17,7 +17,7 @@ use crate::proto::{Message, Role, SendMessageConfiguration, SendMessageRequest, 
 use crate::runtime::COPIES_IN_A_TURN;
 use crate::service::{Address, Call, CallOptions, Reply};
 use crate::store::{Head, Note, Subject};
-use crate::task::{REPEAT_KEY, RequestOptions};
+use crate::task::{REPEAT_KEY, RequestOptions, check};
 
 /// How many tasks of one request are changed at once.
 pub(super) const AT_ONCE: usize = 16;
@@ -218,7 +218,9 @@ impl Admin {
         // A retry of a retry refers to the last try alone, so that its references do not grow.
         let metadata = message.metadata.get_or_insert_default();
         message.reference_task_ids.retain(|id| Some(id.as_str()) != metadata.get_str(RETRY_KEY));
-        message.reference_task_ids.push(head.id.to_string());
+        if message.reference_task_ids.len() < check::MAX_REFERENCES {
+            message.reference_task_ids.push(head.id.to_string());
+        }
         metadata.insert(RETRY_KEY, head.id.to_string());
         let options = self.event(operator, head, 1).await?.request.unwrap_or_default();
         let (new_task_id, metadata) =

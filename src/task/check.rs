@@ -12,7 +12,7 @@ pub(crate) const MAX_ID_BYTES: usize = 256;
 pub(crate) const MAX_DEPTH: usize = 28;
 
 /// Each reference may make the server read a whole task for the agent.
-const MAX_REFERENCES: usize = 100;
+pub(crate) const MAX_REFERENCES: usize = 100;
 
 /// Checks an id that may be empty.
 pub(crate) fn id(field: &str, id: &str) -> Result<()> {

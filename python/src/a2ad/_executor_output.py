@@ -6,6 +6,7 @@ from typing import Any
 
 from . import _schema as schema
 from ._attempt import Attempt, log
+from ._events import status_update
 from ._schema import Proto
 from ._sdk_v0_3 import SdkV03
 from ._sdk_v1 import SdkV1
@@ -37,11 +38,14 @@ class ExecutorOutput:
         self._empty_updates: dict[str, Proto] = {}
         self._watched: set[asyncio.Task[Any]] = set()
         self._has_warned = False
+        self._has_events = False
+        self._has_artifacts = False
 
     def add(self, event: Any) -> None:
         if self.attempt.over:
             self._warn_of_drop()
             return
+        self._has_events = True
         if self.has_returned:
             self._note_late_event()
         if isinstance(event, self._sdk.types.Task):
@@ -59,11 +63,9 @@ class ExecutorOutput:
 
     def finish(self) -> None:
         """Ends the turn of an executor that has said all that it will."""
-        last = self._question
-        if last is None and self._unchanged_status is not None:
-            last = schema.StreamResponse(status_update={"status": self._unchanged_status})
         try:
             self._flush_artifacts()
+            last = self._last_status()
             if last is not None:
                 self._emit(last)
                 if last.status_update.status.state in schema.ENDS_TURN:
@@ -79,6 +81,20 @@ class ExecutorOutput:
             self._timer.cancel()
         while self._watched:
             self._watched.pop().remove_done_callback(self._check_ending)
+
+    def _last_status(self) -> Proto:
+        """The status that ends the turn, or None if the task simply completes."""
+        before = self.attempt.request.task.status
+        if self._question is not None:
+            return self._question
+        if self._unchanged_status is not None:
+            return schema.StreamResponse(status_update={"status": self._unchanged_status})
+        if not self._has_events and before.state in schema.ASKING:
+            return schema.StreamResponse(status_update={"status": before})
+        if self.state == schema.WORKING and not self._has_artifacts:
+            text = "The executor returned while the task was working, with no final state and no artifact."
+            return schema.StreamResponse(**status_update(schema.FAILED, text, None))
+        return None
 
     def _add_task(self, event: Any) -> None:
         """Adds what is new in a whole task. Many executors begin a follow-up by sending the task back as it was."""
@@ -111,6 +127,7 @@ class ExecutorOutput:
             _fill(event.message)
             self._end_with(event)
         elif event.artifact_update.artifact.parts and not self._empty_updates:
+            self._has_artifacts = True
             self.attempt.emit(encoded)
         else:
             self._add_artifact(event)
@@ -136,6 +153,7 @@ class ExecutorOutput:
         self.state = status.state if self._question is None else schema.INPUT_REQUIRED
 
     def _add_artifact(self, event: Proto) -> None:
+        self._has_artifacts = True
         update = event.artifact_update
         earlier = self._empty_updates.pop(update.artifact.artifact_id, None)
         if earlier is not None and update.append:

@@ -87,6 +87,8 @@ async def run_case(word, updater):
     elif word == "complete and add":
         await updater.complete()
         await updater.add_artifact([text_part("too late")])
+    elif word == "pending":
+        await updater.start_work(updater.new_agent_message([text_part("at the bank")]))
     elif word == "no state":
         await updater.add_artifact([text_part("all")])
         updater.cycle = updater
@@ -124,6 +126,8 @@ class Executor(AgentExecutor):
                 "extensions": list(context.requested_extensions),
             }
             await event_queue.enqueue_event(updater.new_agent_message([text_part(json.dumps(seen))]))
+            return
+        if word == "say nothing":
             return
         if word == "refuse":
             raise protocol_error("InvalidParamsError", "city is required")

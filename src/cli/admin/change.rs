@@ -5,13 +5,16 @@ use std::collections::{BTreeMap, HashSet};
 use a2ad::BoxError;
 use a2ad::proto::TaskState;
 use clap::Args;
+use futures_util::{StreamExt, TryStreamExt};
 use indicatif::{ProgressBar, ProgressFinish};
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::client::Client;
 use super::filter::Filter;
 use super::output::{confirm, note, print, print_json, print_line, table};
-use super::proto::{ChangeTasksRequest, ChangeTasksResponse, TaskResult};
+use super::proto::{
+    ChangeTasksRequest, ChangeTasksResponse, GetTaskRequest, TaskResult, TaskSummary,
+};
 use super::words::{self, STATES, count};
 
 /// This is well below the service's limit, so that a call that fails leaves few tasks in doubt.
@@ -37,6 +40,35 @@ pub(super) enum Change {
     Cancel,
     Retry,
     Delete,
+}
+
+/// How many tasks are read at once.
+const READS_AT_ONCE: usize = 16;
+
+/// Leaves out the tasks that have a parent. A retried parent calls its children anew, so retrying
+/// those too would do their work twice.
+async fn without_children(
+    client: &Client,
+    tasks: Vec<TaskSummary>,
+) -> Result<Vec<TaskSummary>, Status> {
+    let unless_child = async |task: TaskSummary| {
+        match client.service().get_task(GetTaskRequest { id: task.id.clone() }).await {
+            Ok(details) => Ok(details.into_inner().parent_id.is_empty().then_some(task)),
+            // The retry will report that the task is gone.
+            Err(status) if status.code() == Code::NotFound => Ok(Some(task)),
+            Err(status) => Err(status),
+        }
+    };
+    let read: Vec<_> =
+        tokio_stream::iter(tasks).map(unless_child).buffered(READS_AT_ONCE).try_collect().await?;
+    let children = read.iter().filter(|task| task.is_none()).count();
+    if children > 0 {
+        let children = count(children, "task");
+        note(&format!(
+            "Left out {children} that a parent called. To retry one alone, give its id."
+        ));
+    }
+    Ok(read.into_iter().flatten().collect())
 }
 
 impl Change {
@@ -93,13 +125,18 @@ impl Change {
         if filter.states.is_empty() {
             filter.states.extend(STATES.into_iter().filter(|state| self.is_narrowed_to(*state)));
         }
+        let mut tasks = Vec::new();
+        let found = filter.find(client, limit.unwrap_or(0), |task| tasks.push(task));
+        if !found.await?.is_empty() {
+            note(&format!("More tasks match, and --limit takes only the newest {}.", tasks.len()));
+        }
+        if let Self::Retry = self {
+            tasks = without_children(client, tasks).await?;
+        }
         let mut states = BTreeMap::<TaskState, usize>::new();
-        let found = filter.find(client, limit.unwrap_or(0), |task| {
+        for task in tasks {
             *states.entry(task.state()).or_default() += 1;
             ids.push(task.id);
-        });
-        if !found.await?.is_empty() {
-            note(&format!("More tasks match, and --limit takes only the newest {}.", ids.len()));
         }
         if !yes && !ids.is_empty() {
             let states =

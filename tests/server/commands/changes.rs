@@ -143,3 +143,20 @@ async fn a_purge_that_finds_nothing_says_so() {
     assert_eq!(note, nothing);
     assert_has(&shell.refusal("purge --caller key:bbo").await, "nothing is stored for");
 }
+
+#[tokio::test]
+async fn a_retry_by_filter_leaves_children_to_their_parents() {
+    let config = r#"calls = ["demo"]
+        exec-json = """if grep -q wokenBy; then exit 1; fi
+            echo '{"call":{"key":"k","agent":"demo","message":{"parts":[{"text":"fail"}]}}}'
+            echo '{"wait":{"children":"all"}}'"""
+        agents.demo.demo = true"#;
+    let (server, shell) =
+        start(Setup::new(&["--config", "a2ad.toml"]).file("a2ad.toml", config)).await;
+    let parent = server.client().run("pay").await;
+    assert_eq!(shell.ids("--state failed").await.len(), 2);
+    let (succeeded, printed, noted) = shell.output("tasks retry --state failed --yes").await;
+    assert!(succeeded && printed.contains(&parent.id), "{printed}{noted}");
+    assert_has(&printed, "\n1 task retried.");
+    assert_has(&noted, "Left out 1 task that a parent called");
+}
