@@ -37,7 +37,7 @@ def test_the_conversation_goes_on_across_turns_and_a_crash(chat):
     server.kill()
     server.start()
     second = server.rest.task("Who am I?", taskId=first["id"])
-    assert [texts(each) for each in second["artifacts"]] == [["Hi ", "Ada"]] * 2
+    assert [texts(each) for each in second["artifacts"]] == [["Hi Ada"]] * 2
     request = model.requests[1]
     assert (request.path, request.headers["Authorization"]) == ("/v1/chat/completions", "Bearer test-key")
     assert json.loads(request.body) == {

@@ -129,7 +129,7 @@ def test_grpc_and_sse_streams_survive_a_rolling_restart_by_resuming(serve, clean
         assert follower.cuts > 0
         assert streamed_texts(follower.events) == expected
         assert state(follower.events[-1]["statusUpdate"]) == "COMPLETED"
-    assert texts(rest.get(task_id)["artifacts"][0]) == expected
+    assert texts(rest.get(task_id)["artifacts"][0]) == ["".join(expected)]
 
 
 def grpc_sender(address, cleanup):

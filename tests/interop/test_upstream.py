@@ -41,7 +41,7 @@ def seen(task):
 
 
 def chunks(task):
-    return texts(artifact(task, "out"))
+    return "".join(texts(artifact(task, "out"))).split()
 
 
 def await_chunks(rest, task_id, count):

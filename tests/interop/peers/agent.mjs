@@ -48,7 +48,7 @@ const agent = {
     if (command in ENDINGS) return setState(bus, ids, ENDINGS[command], `because of ${command}`);
     if (command === "count") {
       for (let number = 0; number < 3000; number++) {
-        addArtifact(bus, ids, { artifactId: "out", parts: [{ text: String(number) }] }, number > 0);
+        addArtifact(bus, ids, { artifactId: "out", parts: [{ text: `${number} ` }] }, number > 0);
         await setTimeout(20);
         if (canceled.has(taskId)) return;
         if (existsSync(argument)) break;

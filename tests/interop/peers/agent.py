@@ -56,7 +56,7 @@ class Agent(AgentExecutor):
             return
         if command == "count":
             for number in range(3000):
-                await task.add_artifact([types.Part(text=str(number))], "out", append=number > 0)
+                await task.add_artifact([types.Part(text=f"{number} ")], "out", append=number > 0)
                 await asyncio.sleep(0.02)
                 if os.path.exists(argument):
                     break
