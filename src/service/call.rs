@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use http::HeaderMap;
+use uuid::Uuid;
 
 use super::{Address, Service, Tenant};
 use crate::auth::{Access, Credentials, Peer};
@@ -29,8 +30,8 @@ pub(crate) struct CallOptions {
     pub(crate) extensions: Vec<String>,
     /// The call came in A2A 0.3, so a webhook that it registers is called in that version.
     pub(crate) is_v0_3: bool,
-    /// What tells this call from the client's others, if the client is known to reuse message ids.
-    pub(crate) call_id: Option<String>,
+    /// The call's id in JSON-RPC, if that is a UUID. A proxy's retry has the same.
+    pub(crate) call_id: Option<Uuid>,
 }
 
 impl Call {
@@ -121,7 +122,7 @@ impl Service {
     }
 }
 
-pub(super) fn task_id(field: &str, id: &str) -> Result<uuid::Uuid> {
+pub(super) fn task_id(field: &str, id: &str) -> Result<Uuid> {
     check::required_id(field, id)?;
     parse_task_id(id)
 }

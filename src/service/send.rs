@@ -272,13 +272,21 @@ impl Service {
 fn key_of(call: &Call, scope: &Scope, message: &Message) -> Vec<u8> {
     let encoded = message.encode_to_vec();
     let mut pieces = vec![scope.tenant.as_bytes(), scope.caller.as_bytes(), &encoded];
-    // A client that reuses ids still gives the messages that it makes itself a UUID.
-    if let Some(call_id) = &call.options.call_id
-        && Uuid::try_parse(&message.message_id).is_err()
-    {
+    if let Some(call_id) = call.options.call_id.as_ref().filter(|_| has_borrowed_id(message)) {
         pieces.push(call_id.as_bytes());
     }
     digest(&pieces).into()
+}
+
+/// Whether Microsoft's Agent Framework is passing an agent's answer on under the id of its artifact, such
+/// as `output-1`. Two such messages can be equal and yet both be meant. That client gives the messages
+/// that it makes itself a UUID, and shows itself by empty metadata on a message and on each of its parts.
+fn has_borrowed_id(message: &Message) -> bool {
+    let is_empty =
+        |metadata: &Option<Struct>| metadata.as_ref().is_some_and(|it| it.0.fields.is_empty());
+    is_empty(&message.metadata)
+        && message.parts.iter().all(|part| is_empty(&part.metadata))
+        && Uuid::try_parse(&message.message_id).is_err()
 }
 
 /// Says in an agent's error that it is the answer to an earlier copy of the message.

@@ -2,13 +2,13 @@
 
 use std::borrow::Cow;
 
-use http::header::{ACCEPT, HOST, HeaderName, USER_AGENT};
+use http::header::{ACCEPT, HOST, HeaderName};
 use http::request::Parts;
 use http::uri::Authority;
 
 use crate::auth::Peer;
 use crate::error::{Error, Kind, Result};
-use crate::proto::{VERSION, is_our_version, new_id, v0_3};
+use crate::proto::{VERSION, is_our_version, v0_3};
 use crate::service::{Address, CallOptions};
 use crate::trace::Trace;
 
@@ -35,13 +35,8 @@ pub(super) fn call_options(request: &Parts, peer: &Peer) -> CallOptions {
             .flat_map(split)
             .collect(),
         is_v0_3: false,
-        call_id: reuses_message_ids(request).then(new_id),
+        call_id: None,
     }
-}
-
-/// Microsoft's Agent Framework passes an agent's answer on under the id of its artifact, such as `output-1`.
-fn reuses_message_ids(request: &Parts) -> bool {
-    values(request, &USER_AGENT).any(|name| name.contains("agent-framework-python/"))
 }
 
 pub(super) fn address(request: &Parts, peer: &Peer) -> Address {

@@ -46,12 +46,7 @@ impl RequestHandler {
             }
             set_tenant(&mut params, tenant)?;
             received.call.options.is_v0_3 = envelope.old.is_some();
-            // A proxy's retry has the same JSON-RPC id, and so is still known as a repeat.
-            if let (Some(call_id), Some(id)) =
-                (&mut received.call.options.call_id, envelope.id.as_str())
-            {
-                *call_id = id.into();
-            }
+            received.call.options.call_id = envelope.id.as_str().and_then(|id| id.parse().ok());
             Ok::<(Received, _, _), Error>((received, operation, params))
         };
         let (answer, extensions) = match opened.await {

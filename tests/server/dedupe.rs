@@ -192,24 +192,25 @@ async fn it_can_be_sent_again_on_postgres_too() {
 }
 
 #[tokio::test]
-async fn a_client_that_reuses_ids_repeats_itself_only_by_a_uuid_or_by_its_json_rpc_id() {
+async fn only_a_message_with_an_id_that_microsofts_client_has_borrowed_is_told_apart_by_its_call() {
     let (server, _) = Embedded::of(Demo::default()).await;
-    let send = async |message_id: &str, id: &str| {
-        let message = Message { message_id: message_id.into(), ..Message::user("hi") };
+    let is_repeat = async |message_id: &str, metadata: &serde_json::Value, call: u128| {
+        let parts = json!([{"text": "hi", "metadata": metadata}]);
+        let message =
+            json!({"messageId": message_id, "role": "user", "parts": parts, "metadata": metadata});
+        let id = uuid::Uuid::from_u128(call).to_string();
         let call = json!({"jsonrpc": "2.0", "id": id, "method": "SendMessage", "params": {"message": message}});
-        let request =
-            http().post(server.url("/")).header("user-agent", "agent-framework-python/1.0");
-        let answer = request.body(call.to_string()).send().await.unwrap().text().await.unwrap();
-        answer.contains("a2ad/repeat")
+        let answer = http().post(server.url("/")).body(call.to_string()).send().await.unwrap();
+        answer.text().await.unwrap().contains("a2ad/repeat")
     };
     let uuid = uuid::Uuid::new_v4().simple().to_string();
-    for (message_id, id, is_repeat) in [
-        ("output-1", "a", false),
-        ("output-1", "b", false),
-        ("output-1", "b", true),
-        (&uuid, "c", false),
-        (&uuid, "d", true),
+    for (id, metadata, expected) in [
+        ("output-1", json!({}), [false, true, false]),
+        (&uuid, json!({}), [false, true, true]),
+        ("invoice-42", json!(null), [false, true, true]),
     ] {
-        assert_eq!(send(message_id, id).await, is_repeat, "{message_id} {id}");
+        for (call, expected) in [1, 1, 2].into_iter().zip(expected) {
+            assert_eq!(is_repeat(id, &metadata, call).await, expected, "{id} in call {call}");
+        }
     }
 }
