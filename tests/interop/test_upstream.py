@@ -178,7 +178,7 @@ def test_a_task_that_ended_while_the_front_was_down_is_fetched_whole(front, agen
 
     front.start()
     done = front.rest.await_end(task["id"])
-    assert (state(done), done["artifacts"]) == ("COMPLETED", remote["artifacts"])
+    assert (state(done), seen(done), chunks(done)) == ("COMPLETED", seen(remote), chunks(remote))
 
 
 def test_an_agent_that_is_down_is_unavailable_and_then_has_forgotten_its_tasks(front, agent, stop_file):
