@@ -134,7 +134,8 @@ impl Kind {
 impl Error {
     pub(crate) fn invalid(field: impl Into<String>, problem: impl Display) -> Self {
         // Both may quote the request, and gRPC clients refuse errors of more than a few KiB.
-        let (field, problem) = (format!("{:.200}", field.into()), problem.to_string());
+        let field = format!("{:.200}", field.into());
+        let problem = problem.to_string();
         Self {
             field: Some(field.clone()),
             ..Kind::InvalidArgument.because(format!("{field}: {problem:.400}"))
@@ -149,7 +150,8 @@ impl Error {
     /// Puts `parent` in front of the field's path.
     pub(crate) fn within(self, parent: impl Display) -> Self {
         let Some(field) = self.field else { return self };
-        let (field, message) = (format!("{parent}.{field}"), format!("{parent}.{}", self.message));
+        let field = format!("{parent}.{field}");
+        let message = format!("{parent}.{}", self.message);
         Self { kind: self.kind, message, field: Some(field) }
     }
 

@@ -16,7 +16,8 @@ pub(crate) fn read(path: &Path) -> io::Result<Vec<u8>> {
         return fs::read(path);
     }
     // Opening a pipe blocks until it has a writer, so a thread does that and may be left behind.
-    let (path, (sender, result)) = (path.to_owned(), mpsc::channel());
+    let path = path.to_owned();
+    let (sender, result) = mpsc::channel();
     thread::Builder::new().spawn(move || sender.send(read_to_limit(&path)))?;
     result.recv_timeout(PIPE_TIMEOUT).unwrap_or_else(|_| {
         let problem = format!("it is a pipe or a device, and did not end within {PIPE_TIMEOUT:?}");

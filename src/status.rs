@@ -58,7 +58,8 @@ impl StatusReporter {
     }
 
     pub(crate) fn current(&self) -> ReplicaStatus {
-        let (mut agents, hosts) = (BTreeMap::new(), self.handler.workers.borrow());
+        let mut agents = BTreeMap::new();
+        let hosts = self.handler.workers.borrow();
         for (name, runner, is_served) in self.agents.current().all_runners() {
             let load = runner.capacity.load();
             let status = AgentStatus {
@@ -82,7 +83,8 @@ impl StatusReporter {
 
     /// Stores this replica's status, and pauses or resumes its agents. Returns those that are paused.
     pub(crate) async fn report(&self) -> StoreResult<Vec<String>> {
-        let (_reporting, service) = (self.reporting.lock().await, &self.handler.service);
+        let _reporting = self.reporting.lock().await;
+        let service = &self.handler.service;
         loop {
             let paused =
                 service.reader.store.status().report(serde_json::to_vec(&self.current())?).await?;

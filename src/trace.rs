@@ -111,7 +111,8 @@ mod otel {
 mod tests {
     #[test]
     fn a_context_with_an_id_of_zeros_or_the_forbidden_version_is_malformed() {
-        let (trace, span) = ("4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7");
+        let trace = "4bf92f3577b34da6a3ce929d0e0e4736";
+        let span = "00f067aa0ba902b7";
         for (parent, is_kept) in [
             (format!("00-{trace}-{span}-00"), true),
             (format!("ff-{trace}-{span}-01"), false),

@@ -31,7 +31,8 @@ impl Storage {
         &self,
         mut progress: impl FnMut(&Verification),
     ) -> Result<Verification, SetupError> {
-        let (mut inspector, mut found) = (self.inspect().await?, Verification::default());
+        let mut inspector = self.inspect().await?;
+        let mut found = Verification::default();
         for part in [Part::Tasks, Part::Memories, Part::Structure] {
             match found.check(part, &mut *inspector, &mut progress).await {
                 Ok(()) => {}
@@ -86,7 +87,8 @@ impl Verification {
 
     /// Returns false once there are no more.
     async fn check_next_tasks(&mut self, inspector: &mut dyn Inspector) -> StoreResult<bool> {
-        let (found, mut heads) = (inspector.next_heads().await?, Vec::new());
+        let found = inspector.next_heads().await?;
+        let mut heads = Vec::new();
         if found.is_empty() {
             return Ok(false);
         }
@@ -140,7 +142,8 @@ async fn damage_in_log(
     head: &Head,
     mut first_rows: Option<Rows>,
 ) -> StoreResult<Option<String>> {
-    let (mut range, mut state) = (LogRange::whole(head, true), None);
+    let mut range = LogRange::whole(head, true);
+    let mut state = None;
     while range.after < range.until {
         let rows = match first_rows.take() {
             Some(rows) => rows,

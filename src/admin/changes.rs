@@ -90,7 +90,8 @@ impl Admin {
             return Err(Error::invalid("ids", format!("may have at most {LARGEST_PAGE} ids")));
         }
         self.service().reader.health.check_reachable()?;
-        let (admin, operator) = (self.clone(), operator.clone());
+        let admin = self.clone();
+        let operator = operator.clone();
         to_the_end(async move {
             if let Change::Delete = change {
                 admin.end_parents_first(&operator, request.ids.clone()).await;
@@ -148,7 +149,8 @@ impl Admin {
             },
             Change::Delete => self.delete(&head).await.map(|()| ("deleted", None))?,
         };
-        let (operator, caller) = (&*operator.name, &*head.scope.caller);
+        let operator = &*operator.name;
+        let caller = &*head.scope.caller;
         tracing::info!(operator, task = %head.id, caller, new_task, "an operator {done} a task");
         Ok(TaskResult { new_task_id: new_task.unwrap_or_default(), ..Default::default() })
     }

@@ -29,7 +29,8 @@ impl Admin {
             for (name, status) in status.agents.into_iter().filter(|(_, it)| is_in_use(it)) {
                 add(agents.entry(name).or_default(), status, &id);
             }
-            let (start_time, draining) = (status.started.and_then(time_of), status.is_draining);
+            let start_time = status.started.and_then(time_of);
+            let draining = status.is_draining;
             replicas.push(Replica {
                 id,
                 host: status.host,

@@ -81,7 +81,8 @@ impl Admin {
             (Some(caller), None) => PurgeSubject::Caller(caller),
             (None, None) => return Err(Error::invalid("caller", "is required without contextId")),
         };
-        let (admin, operator) = (self.clone(), operator.clone());
+        let admin = self.clone();
+        let operator = operator.clone();
         to_the_end(async move { admin.erase(&operator, subject, request.dry_run).await }).await
     }
 
@@ -98,8 +99,8 @@ impl Admin {
         (erased.webhooks, erased.dedupe_records) =
             self.store().count_attached(&found.tasks).await?;
         if is_dry_run {
-            (erased.tasks, erased.memories) =
-                (found.tasks.len() as i64, self.purge_memories(&found, true).await?);
+            erased.tasks = found.tasks.len() as i64;
+            erased.memories = self.purge_memories(&found, true).await?;
             return Ok(erased);
         }
         tracing::info!(operator = &*operator.name, ?subject, "an operator began a purge");
@@ -125,7 +126,8 @@ impl Admin {
             Kind::Unavailable
                 .because(format!("the tasks are deleted, but traces remain: {cause}; purge again"))
         })?;
-        let (tasks, left) = (erased.tasks, found.tasks.len());
+        let tasks = erased.tasks;
+        let left = found.tasks.len();
         tracing::info!(
             operator = &*operator.name,
             ?subject,

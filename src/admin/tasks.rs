@@ -29,7 +29,8 @@ impl Admin {
         _: &Operator,
         request: ListTasksRequest,
     ) -> Result<ListTasksResponse> {
-        let (filter, size) = (request.filter.unwrap_or_default(), page_size(request.page_size)?);
+        let filter = request.filter.unwrap_or_default();
+        let size = page_size(request.page_size)?;
         let after = match (&*request.page_token, stamp("updatedBefore", filter.updated_before)?) {
             ("", None) => ListPosition::START,
             ("", Some(stamp)) => ListPosition { stamp, id: Uuid::nil() },
@@ -53,7 +54,8 @@ impl Admin {
         let head = self.head(&request.id).await?;
         let task = self.brief(operator, &head).await?;
         let said = task.status.as_ref().and_then(|status| status.message.as_ref());
-        let (summary, runner) = (summary(&head), self.reporter.agents.runner(&head.scope.tenant));
+        let summary = summary(&head);
+        let runner = self.reporter.agents.runner(&head.scope.tenant);
         let is_waiting = matches!(summary.activity(), Activity::Queued | Activity::Parked);
         let mut details = TaskDetails {
             summary: Some(summary),
@@ -67,8 +69,8 @@ impl Admin {
         let rest = async {
             if let Some(message) = self.first_message(operator, &head).await? {
                 let retry_of = message.metadata.as_ref().and_then(|it| it.get_str(RETRY_KEY));
-                (details.title, details.retry_of) =
-                    (excerpt(&message), retry_of.unwrap_or_default().into());
+                details.title = excerpt(&message);
+                details.retry_of = retry_of.unwrap_or_default().into();
                 details.reference_task_ids = message.reference_task_ids;
             }
             if head.at.state.is_terminal() {
@@ -126,8 +128,8 @@ impl Admin {
         task_id: &str,
         artifact_id: &str,
     ) -> Result<Response> {
-        let (reader, head) =
-            (&self.service().reader, charged_to(operator, &self.head(task_id).await?));
+        let reader = &self.service().reader;
+        let head = charged_to(operator, &self.head(task_id).await?);
         let download =
             reader.download(head, RequestHandler::selection(request, artifact_id)?).await?;
         Ok(self.handler.send_file(request, download, reader.budget.open(&operator.name)))

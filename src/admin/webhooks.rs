@@ -87,8 +87,8 @@ fn describe(WebhookStatus { webhook, head, failure }: WebhookStatus) -> Webhook 
         ..Webhook::default()
     };
     if let Some(failure) = failure {
-        (described.failed_attempts, described.failing_since) =
-            (failure.attempts.unsigned_abs(), time_of(failure.since));
+        described.failed_attempts = failure.attempts.unsigned_abs();
+        described.failing_since = time_of(failure.since);
         described.last_error = failure.error;
     }
     described

@@ -53,7 +53,8 @@ pub(super) fn missing(ours: &Task, theirs: Task, chunk_bytes: usize) -> Vec<Payl
 }
 
 fn split(parts: Vec<Part>, chunk_bytes: usize) -> Vec<Vec<Part>> {
-    let (mut chunks, mut bytes) = (Vec::<Vec<Part>>::new(), 0);
+    let mut chunks = Vec::<Vec<Part>>::new();
+    let mut bytes = 0;
     for part in parts.into_iter().flat_map(|part| pieces(part, chunk_bytes)) {
         let size = prost::encoding::message::encoded_len(1, &part);
         bytes += size;

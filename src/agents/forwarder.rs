@@ -115,7 +115,8 @@ impl EventForwarder {
             if request.message_id.is_empty() {
                 request.message_id = new_id();
             }
-            (self.auth, self.auth_checkpoint) = (Some((request, false)), checkpoint);
+            self.auth = Some((request, false));
+            self.auth_checkpoint = checkpoint;
         } else if stops {
             self.stage(checkpoint);
             return Ok(Some(status));
@@ -182,7 +183,8 @@ impl EventForwarder {
     async fn announce_auth(&mut self) -> Result<(), Stopped> {
         let Some((request, seen @ false)) = &mut self.auth else { return Ok(()) };
         *seen = true;
-        let (request, checkpoint) = (request.clone(), self.auth_checkpoint.take());
+        let request = request.clone();
+        let checkpoint = self.auth_checkpoint.take();
         self.stage(checkpoint);
         self.task.await_auth(request).await
     }

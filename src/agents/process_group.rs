@@ -40,7 +40,8 @@ impl ProcessGroup {
             shell.args(["-c", script]).process_group(group).stdout(output()).stderr(output());
             shell
         };
-        let (tag, (stdin, orders)) = (Uuid::new_v4().simple().to_string(), io::pipe()?);
+        let tag = Uuid::new_v4().simple().to_string();
+        let (stdin, orders) = io::pipe()?;
         // The script is passed in the environment, which keeps it out of process listings.
         let watchdog = shell(r#"eval "$SCRIPT""#, 0, Stdio::null)
             .args(["a2ad-watchdog", &format!("{TAG}={tag}")])
@@ -105,7 +106,8 @@ impl ProcessGroup {
 impl Drop for ProcessGroup {
     fn drop(&mut self) {
         self.kill();
-        let (group, watchdog) = (self.id(), self.watchdog.take().filter(|_| !self.is_group_only));
+        let group = self.id();
+        let watchdog = self.watchdog.take().filter(|_| !self.is_group_only);
         if let (Some(group), Some(mut watchdog), Ok(runtime)) =
             (group, watchdog, Handle::try_current())
         {

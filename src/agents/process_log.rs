@@ -37,8 +37,10 @@ pub(super) async fn for_each_line(
     log: impl Fn(&str),
     keep: impl Fn(&[u8]),
 ) {
-    let (mut output, mut line) = (BufReader::with_capacity(READ_BYTES, output), Vec::new());
-    let (this_pipe, mut dropped) = (Limiter::direct(EACH_PIPE), None::<DroppedOutput>);
+    let mut output = BufReader::with_capacity(READ_BYTES, output);
+    let mut line = Vec::new();
+    let this_pipe = Limiter::direct(EACH_PIPE);
+    let mut dropped = None::<DroppedOutput>;
     loop {
         if let Some(due) = dropped.as_ref().map(|it| it.report_at)
             && (due <= Instant::now() || timeout_at(due, output.fill_buf()).await.is_err())

@@ -92,7 +92,9 @@ impl KeyCache {
             client.timeout(REQUEST_TIMEOUT).redirect(Policy::custom(follow_redirect))
         })
         .map_err(|cause| SetupError::caused("cannot set up a client for the issuer", cause))?;
-        let (keys, last_fetch, warnings) = (Mutex::default(), Default::default(), Warnings::new());
+        let keys = Mutex::default();
+        let last_fetch = Default::default();
+        let warnings = Warnings::new();
         let shared = Arc::new(Shared { source, client, keys, last_fetch, warnings });
         Ok(Self { shared, refresher: OnceLock::new() })
     }

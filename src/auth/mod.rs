@@ -178,7 +178,8 @@ impl Scheme {
     fn declared(&self) -> Vec<(&'static str, SecurityScheme)> {
         let named = |name, scheme| (name, SecurityScheme { scheme: Some(scheme) });
         let bearer = |format: &str| {
-            let (scheme, bearer_format) = ("Bearer".into(), format.into());
+            let scheme = "Bearer".into();
+            let bearer_format = format.into();
             Declared::HttpAuthSecurityScheme(HttpAuthSecurityScheme {
                 scheme,
                 bearer_format,

@@ -93,7 +93,8 @@ fn envoy_identity(header: &str) -> Option<String> {
 /// Splits at separators outside quotes. Returns `None` if a quote is left open, since a client
 /// could use one to hide the element that the proxy appended.
 fn split_unquoted(text: &str, separator: char) -> Option<Vec<&str>> {
-    let (mut quoted, mut escaped) = (false, false);
+    let mut quoted = false;
+    let mut escaped = false;
     let pieces = text.split(|c| {
         match c {
             _ if escaped => escaped = false,

@@ -205,7 +205,8 @@ impl AgentSettings {
     }
 
     fn upstream(&self, url: &str, tenant: &str) -> Result<Upstream, BoxError> {
-        let (token, variable) = (self.upstream_token(tenant)?, token_variable(tenant));
+        let token = self.upstream_token(tenant)?;
+        let variable = token_variable(tenant);
         let mut origins = self.upstream_allow_origin.iter();
         let upstream =
             origins.try_fold(Upstream::new(url)?, |it, origin| it.allow_origin(origin))?;

@@ -23,7 +23,8 @@ pub(super) fn run(config: &Config, connect: bool) -> Result<(), BoxError> {
         .with_target(false)
         .with_ansi(false)
         .init();
-    let (runtime, mut failures) = (tokio::runtime::Runtime::new()?, 0);
+    let runtime = tokio::runtime::Runtime::new()?;
+    let mut failures = 0;
     let named = config.named.iter().map(|(name, agent)| (name.as_str(), agent));
     for (name, agent) in [("", &config.settings.agent)].into_iter().chain(named) {
         let Some(upstream) = agent.as_upstream(name)? else { continue };

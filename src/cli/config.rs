@@ -268,7 +268,8 @@ fn overrides<'a>(
     given: &ArgMatches,
 ) -> Vec<(&'a str, ValueSource, Vec<OsString>)> {
     let repeat = |flag: &'a Arg| {
-        let (id, name) = (flag.get_id().as_str(), flag.get_long()?);
+        let id = flag.get_id().as_str();
+        let name = flag.get_long()?;
         let source =
             given.value_source(id).filter(|source| *source != ValueSource::DefaultValue)?;
         let words = match flag.get_action() {

@@ -49,7 +49,8 @@ mod tests {
     use super::*;
 
     fn logged(fields: impl for<'a> FormatFields<'a> + Send + Sync + 'static) -> String {
-        let ((mut reader, writer), mut log) = (pipe().unwrap(), String::new());
+        let (mut reader, writer) = pipe().unwrap();
+        let mut log = String::new();
         let subscriber = tracing_subscriber::fmt().with_ansi(false).without_time();
         let subscriber = subscriber.fmt_fields(fields).with_writer(Arc::new(writer)).finish();
         tracing::subscriber::with_default(subscriber, || {

@@ -26,8 +26,9 @@ pub(super) async fn on_signal(
             continue;
         };
         let reload = async {
-            let (file, given, running) =
-                (file.clone(), given.clone(), started.server_values.clone());
+            let file = file.clone();
+            let given = given.clone();
+            let running = started.server_values.clone();
             let had_agents = started.names_an_agent();
             let read =
                 tokio::task::spawn_blocking(move || read(&file, &given, &running, had_agents));

@@ -30,8 +30,8 @@ pub(super) fn run(file: Option<&Path>, given: &ArgMatches) -> Result<(), BoxErro
         tracing::warn!("{warning}");
     }
     let served = runtime.block_on(async {
-        let (mut terminate, mut interrupt) =
-            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
         // Handled, a file size limit is a failed write like any other, and not the server's end.
         let _size_limit = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
         let address = super::address::bindable(config.settings.listen);

@@ -112,7 +112,8 @@ mod tests {
     use crate::proto::{Task, TaskArtifactUpdateEvent, TaskStatus};
 
     fn payloads(task_id: &str, context_id: &str) -> [Payload; 4] {
-        let (task_id, context_id) = (String::from(task_id), String::from(context_id));
+        let task_id = String::from(task_id);
+        let context_id = String::from(context_id);
         [
             Payload::Task(Task::default()),
             Payload::Message("said".into()),

@@ -88,7 +88,8 @@ impl WebhookDispatcher {
         if let Err(cause) = self.client().await {
             tracing::error!(%cause, "cannot set up an HTTP client for webhooks");
         }
-        let (mut due, mut senders) = (self.due.lock().await, JoinSet::new());
+        let mut due = self.due.lock().await;
+        let mut senders = JoinSet::new();
         let mut active = HashSet::<WebhookKey>::new();
         loop {
             tokio::select! {

@@ -118,8 +118,8 @@ impl WebhookSender {
         while let Err(error) = self.follow().await {
             if !error.is_transient() {
                 tracing::warn!(task = %self.key.task, webhook = self.key.id, %error, "giving up on a webhook");
-                let (seq, since) =
-                    (self.stored().await.ok().flatten().map_or(0, |it| it.cursor) + 1, clock());
+                let seq = self.stored().await.ok().flatten().map_or(0, |it| it.cursor) + 1;
+                let since = clock();
                 self.record(WebhookFailure { seq, attempts: 1, since, error: error.to_string() })
                     .await;
                 return self.save(0, true);
@@ -134,7 +134,8 @@ impl WebhookSender {
         let mut last_state = None;
         let mut failures = Failures::none();
         while let Some(event) = self.next_event(&mut follower).await? {
-            let (seq, last) = (follower.cursor(), event.ends_task());
+            let seq = follower.cursor();
+            let last = event.ends_task();
             let (body, reserved) = if !webhook.is_v0_3 {
                 (subscription.print_event(seq, event).await?, None)
             } else if failures.count == 0 && is_skipped_in_v0_3(&event, &mut last_state) {
@@ -145,8 +146,9 @@ impl WebhookSender {
                 let (body, reserved) = Box::pin(self.task_in_v0_3(&subscription, seq)).await?;
                 (body, Some(reserved))
             };
-            let (task, context, caller) =
-                (head.id.to_string(), &*head.context_id, &*head.scope.caller);
+            let task = head.id.to_string();
+            let context = &*head.context_id;
+            let caller = &*head.scope.caller;
             let span = tracing::info_span!(parent: None, "webhook", task, context, caller, webhook = self.key.id);
             let delivery = self.deliver(webhook, seq, body.into(), failures.count + 1);
             match Box::pin(delivery.instrument(span)).await? {
@@ -217,7 +219,8 @@ impl WebhookSender {
     async fn stored(&self) -> Result<Option<Webhook>> {
         self.dispatcher.reader.health.check_reachable()?;
         let store = &self.dispatcher.reader.store;
-        let (all, me) = (store.webhooks(self.key.task).await?, Some(store.replica()));
+        let all = store.webhooks(self.key.task).await?;
+        let me = Some(store.replica());
         Ok(all.into_iter().find(|stored| stored.key == self.key && stored.owner == me))
     }
 
@@ -232,7 +235,8 @@ impl WebhookSender {
         let (head, rows) = reader.find(&subscription.head.scope, self.key.task).await?;
         let read = Read { head: &head, seq, view: &view, memory_wait: MemoryWait::Unlimited, rows };
         let task = reader.task(read).await?;
-        let (size, mut reserved) = (task.encoded_len(), task.reserved.another());
+        let size = task.encoded_len();
+        let mut reserved = task.reserved.another();
         let print = pin!(task.into_json(Some(Downgrade::default())).try_concat());
         let body = offload_if(size > HEAVY_BYTES, print).await?;
         reserved.force(body.len());

@@ -41,7 +41,8 @@ impl AgentRunner {
         if replaces {
             return Ok(Admission { reserved, ..self.readmit(caller, None) });
         }
-        let (quota, queue) = (self.turns.per_caller.take(caller)?, self.rules.queue);
+        let quota = self.turns.per_caller.take(caller)?;
+        let queue = self.rules.queue;
         let slot = self.capacity.take_within(caller, queue).ok_or_else(|| {
             Kind::TooMany.because(match self.capacity.size() {
                 0 => format!(

@@ -70,7 +70,8 @@ impl Attempt {
         }
         let span = turn.span();
         let trace = request.trace.through(&span);
-        let (has_past, children) = (prior.task.is_some(), Mutex::default());
+        let has_past = prior.task.is_some();
+        let children = Mutex::default();
         let attempt = Arc::new(Self {
             turn,
             request,

@@ -86,8 +86,8 @@ impl Capacity {
     /// It has no slots until it is resized or configured.
     pub(crate) fn new(tenant: &str, limit: usize) -> Arc<Self> {
         let gauge = |name: &'static str| gauge!(name, "tenant" => tenant.to_owned());
-        let (running_gauge, queued_gauge) =
-            (gauge("a2ad_running_turns"), gauge("a2ad_queue_depth"));
+        let running_gauge = gauge("a2ad_running_turns");
+        let queued_gauge = gauge("a2ad_queue_depth");
         let state = Mutex::new(State { limit, ..State::default() });
         Arc::new(Self { state, running_gauge, queued_gauge })
     }
@@ -230,7 +230,8 @@ impl State {
             return None;
         }
         self.last_place += 1;
-        let (number, (grant, granted)) = (self.last_place, oneshot::channel());
+        let number = self.last_place;
+        let (grant, granted) = oneshot::channel();
         self.lines[source as usize].push(caller, number, grant);
         Some(Box::new(Place { source, caller: caller.clone(), number, granted }))
     }
@@ -241,7 +242,8 @@ impl State {
         order.rotate_left(self.clients_went_last.into());
         let can_start = |it: &Source| self.lines[*it as usize].len > 0 && self.has_room(*it);
         let Some(source) = order.into_iter().find(can_start) else { return false };
-        (self.held, self.clients_went_last) = (self.held + 1, source == Source::Client);
+        self.held = self.held + 1;
+        self.clients_went_last = source == Source::Client;
         // A turn that has stopped listening frees the slot when it is dropped.
         let _ = self.lines[source as usize].pop().map(|grant| grant.send(()));
         true
@@ -365,10 +367,11 @@ mod tests {
 
     #[test]
     fn a_lent_slot_goes_to_accepted_work_and_not_to_a_client() {
-        let (capacity, caller) = (capacity(1), "a".into());
+        let capacity = capacity(1);
+        let caller = "a".into();
         let parent = capacity.try_take();
-        let (mut client, mut child) =
-            (capacity.take_within(&caller, 1).unwrap(), capacity.take(&caller));
+        let mut client = capacity.take_within(&caller, 1).unwrap();
+        let mut child = capacity.take(&caller);
         let loan = capacity.lend();
         assert_eq!((has_slot(&mut client), has_slot(&mut child)), (false, true));
         drop(child);

@@ -156,7 +156,9 @@ impl Attempt {
         let read = || async {
             let (keys, heads): (Vec<_>, Vec<_>) =
                 reader.store.children(self.turn.writer.id).await?.into_iter().unzip();
-            let (mut tasks, mut reserved, view) = (Vec::new(), self.reserve(), View::default());
+            let mut tasks = Vec::new();
+            let mut reserved = self.reserve();
+            let view = View::default();
             for page in heads.chunks(READ_TOGETHER) {
                 let mut ahead = reader.read_ahead(page, true).await?;
                 for head in page {
@@ -198,7 +200,8 @@ impl Attempt {
                     head => head?,
                 };
                 if head.at.state.is_settled() {
-                    let (view, mut reserved) = (View::default(), self.reserve());
+                    let view = View::default();
+                    let mut reserved = self.reserve();
                     let task = runner
                         .reader
                         .decoded_or_placeholder(Read::of(&head, &view), &mut reserved)

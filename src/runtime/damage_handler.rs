@@ -16,8 +16,9 @@ pub(crate) struct DamageHandler {
 impl DamageHandler {
     pub(crate) async fn run(self: Arc<Self>) {
         while let Some(head) = self.damaged.lock().await.recv().await {
-            let (task, context, caller) =
-                (head.id.to_string(), &*head.context_id, &*head.scope.caller);
+            let task = head.id.to_string();
+            let context = &*head.context_id;
+            let caller = &*head.scope.caller;
             let span = tracing::info_span!("turn", task, context, caller);
             if let Some(runner) = self.agents.runner(&head.scope.tenant)
                 && let Err(cause) = runner.fail_damaged(&head).instrument(span).await

@@ -47,7 +47,8 @@ impl AgentRunner {
         let (stop, queued) =
             writer.read(|it| (it.stop.clone(), matches!(it.turn, TurnState::Queued { .. })));
         // A queued turn reads its request back later, so that a long queue takes little memory.
-        let (stop, request) = (taken_over.cloned().unwrap_or(stop), request.filter(|_| !queued));
+        let stop = taken_over.cloned().unwrap_or(stop);
+        let request = request.filter(|_| !queued);
         let turn = TurnDriver { runner: self.clone(), writer: writer.clone(), stop };
         spawn_for(writer.clone(), turn.drive(request, admission));
         Ok(write)
@@ -70,7 +71,8 @@ impl AgentRunner {
     /// If the turn `shows_waiting` and gets no slot, clients see its task as submitted again.
     fn resume(self: &Arc<Self>, head: Head, slot: Option<Slot>, shows_waiting: bool) {
         let version = head.version;
-        let (is_undecided, writer) = (head.at.seq == 0, TaskWriter::continuing(&self.writer, head));
+        let is_undecided = head.at.seq == 0;
+        let writer = TaskWriter::continuing(&self.writer, head);
         let stop = writer.read(|task| task.stop.clone());
         if !self.writer.register(&writer) {
             // The task may have left this replica and come back, unnoticed by the writer that is here.
@@ -96,7 +98,8 @@ impl AgentRunner {
             };
             let rejoins = runner.agent.rejoins()
                 && turn.retry_or_fail(|| runner.reader.checkpoint(writer.id)).await?.is_some();
-            let (max_attempts, has_slot) = (runner.rules.max_attempts, admission.slot.is_taken());
+            let max_attempts = runner.rules.max_attempts;
+            let has_slot = admission.slot.is_taken();
             let input = Input::Takeover { undecided, max_attempts, rejoins, has_slot };
             // It is refused only if the task has been canceled, answered or lost meanwhile.
             turn.span()
@@ -238,7 +241,8 @@ impl TurnDriver {
                 index.entries.into_iter().map(|entry| entry.header.id).collect()
             }
         };
-        let (task, first_artifact_id) = (Some(Box::new(task)), artifact_ids.first().cloned());
+        let task = Some(Box::new(task));
+        let first_artifact_id = artifact_ids.first().cloned();
         writer.add_artifact_ids(artifact_ids.into_iter());
         let reserved = Some(reserved);
         Ok((request, PriorState { task, checkpoint, woken_by, first_artifact_id, reserved }))
@@ -298,7 +302,8 @@ impl TurnDriver {
 
     pub(super) fn span(&self) -> tracing::Span {
         self.writer.read(|it| {
-            let (task, context) = (&*it.progress.task_id, &*it.progress.context_id);
+            let task = &*it.progress.task_id;
+            let context = &*it.progress.context_id;
             tracing::info_span!(parent: None, "turn", task, context, caller = &*self.writer.scope.caller)
         })
     }

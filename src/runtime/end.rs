@@ -124,7 +124,8 @@ impl AgentRunner {
             if let Some(Err(error)) =
                 runner.writer.halt.run_until_cancelled(runner.tell_agent(&writer)).await
             {
-                let (task, cause) = (writer.id, chain(&*error));
+                let task = writer.id;
+                let cause = chain(&*error);
                 tracing::warn!(%task, cause, "the agent could not call its work off");
             }
         };

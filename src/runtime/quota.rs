@@ -31,7 +31,8 @@ impl Quota {
     }
 
     pub(crate) fn take(self: &Arc<Self>, caller: &Arc<str>) -> Result<QuotaPermit> {
-        let ((permit, held), limit) = (self.count(caller), self.limit.load(Ordering::Relaxed));
+        let (permit, held) = self.count(caller);
+        let limit = self.limit.load(Ordering::Relaxed);
         if held > limit {
             return Err(Kind::TooMany
                 .because(format!("the limit of {limit} {} per caller is reached", self.what)));

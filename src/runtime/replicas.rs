@@ -51,7 +51,8 @@ impl LeaseRenewer {
 
     pub(crate) async fn run(self: Arc<Self>) {
         let Some(shared) = self.store.shared() else { return };
-        let (mut last_renewal, mut last_warning) = (Instant::now(), None);
+        let mut last_renewal = Instant::now();
+        let mut last_warning = None;
         loop {
             sleep(self.interval()).await;
             // Only a working primary can renew a lease, so an overdue renewal starts the search for one.
@@ -101,7 +102,8 @@ impl ChangePoller {
     pub(crate) async fn run(self: Arc<Self>) {
         let Some(shared) = self.writer.store.shared() else { return };
         // After a failure or a restart of this loop, changes may have been missed.
-        let (mut failed, mut ask_by_task) = (false, true);
+        let mut failed = false;
+        let mut ask_by_task = true;
         let mut last_removal_check = Instant::now();
         let mut only_followed = HashSet::new();
         loop {

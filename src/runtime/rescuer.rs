@@ -54,8 +54,8 @@ impl Rescuer {
         // So a rescan is repeated, at ever longer intervals.
         let is_due =
             |it: &&Rescan| it.made.elapsed() > self.lease.lease.max(it.made - it.requested);
-        let (now, repeated) =
-            (Instant::now(), rescan.as_ref().filter(is_due).map(|it| it.requested));
+        let now = Instant::now();
+        let repeated = rescan.as_ref().filter(is_due).map(|it| it.requested);
         if let Some(requested) = self.writer.take_rescan_request().then_some(now).or(repeated) {
             *rescan = Some(Rescan { requested, made: now });
             self.take_over(self.writer.store.owned().await?);
@@ -64,7 +64,8 @@ impl Rescuer {
             return Ok(0);
         }
         let work = self.writer.store.claim(tenants).await?;
-        let (tasks, webhooks) = (work.tasks.len(), work.webhooks.len());
+        let tasks = work.tasks.len();
+        let webhooks = work.webhooks.len();
         if tasks + webhooks > 0 {
             tracing::info!(tasks, webhooks, "taking over work that has no live owner");
             counter!("a2ad_takeovers_total").increment(tasks as u64);

@@ -26,7 +26,8 @@ pub(crate) struct Turns {
 
 impl Turns {
     pub(crate) fn new(per_caller: Option<usize>, agents: &Arc<AgentTable>) -> Self {
-        let (tracker, draining) = (TaskTracker::new(), CancellationToken::new());
+        let tracker = TaskTracker::new();
+        let draining = CancellationToken::new();
         let per_caller = Quota::new("running tasks", per_caller);
         let stopping = draining.child_token();
         let agents = Arc::downgrade(agents);

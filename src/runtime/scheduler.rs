@@ -59,7 +59,8 @@ impl Scheduler {
 
     fn query(&self, wants_orphans: bool) -> DueQuery {
         // What an agent has no room for stays in the store, where another replica can take it.
-        let (mut ready, mut busy) = (Vec::new(), Vec::new());
+        let mut ready = Vec::new();
+        let mut busy = Vec::new();
         let agents = self.agents.current();
         for (name, runner) in agents.runners() {
             let (waiting, callers) = runner.capacity.backlog(CALLER_BACKLOG);

@@ -122,8 +122,8 @@ impl AgentRunner {
         let input = Input::Message { request: request.into(), after: 0, has_slot: slot.is_some() };
         let applied = match slot {
             Some(_) => {
-                let (reserved, admission) =
-                    (Some(reserved.into()), self.readmit(&scope.caller, slot));
+                let reserved = Some(reserved.into());
+                let admission = self.readmit(&scope.caller, slot);
                 self.start_turn(&writer, None, input, Admission { reserved, ..admission })
             }
             None => self.apply(&writer, None, input, Staged::default()),
@@ -200,7 +200,8 @@ impl AgentRunner {
     }
 
     fn new_task(&self, scope: &Scope, request: &mut TurnRequest) -> Result<Arc<TaskWriter>> {
-        let (id, limit) = (self.writer.store.new_task_id(), self.writer.task_size_limit);
+        let id = self.writer.store.new_task_id();
+        let limit = self.writer.task_size_limit;
         if request.message.context_id.is_empty() {
             request.message.context_id = new_context_id(id);
         }

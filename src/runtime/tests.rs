@@ -43,7 +43,8 @@ impl Log {
             1 << 20,
             report,
         );
-        let (followers, webhooks) = (Followers::new(reader.clone()), mpsc::unbounded_channel().0);
+        let followers = Followers::new(reader.clone());
+        let webhooks = mpsc::unbounded_channel().0;
         let writer = LogWriter::new(followers.clone(), 1 << 20, Quota::new("", None), webhooks);
         Self { writer, reader, followers, damaged }
     }
@@ -58,7 +59,8 @@ impl Log {
     /// The demo agent, with one slot and one place in its queue.
     fn runner(&self) -> Arc<AgentRunner> {
         let rules = Rules { concurrency: 1, queue: 1, max_attempts: 1, ..Rules::default() };
-        let (capacity, turns) = (Capacity::new("", 1), Turns::new(Some(1), &Arc::default()));
+        let capacity = Capacity::new("", 1);
+        let turns = Turns::new(Some(1), &Arc::default());
         capacity.resize(1);
         AgentRunner::new(
             "",
@@ -171,7 +173,8 @@ async fn missing_data_fails_a_turn_only_if_its_task_is_still_this_replicas() {
 #[tokio::test]
 async fn a_log_that_takes_no_more_events_fails_its_task_and_not_the_rest_of_the_batch() {
     let log = Log::new().await;
-    let ((damaged, head), (healthy, _)) = (log.running().await, log.running().await);
+    let (damaged, head) = log.running().await;
+    let (healthy, _) = log.running().await;
     let junk = Row { seq: head.at.seq + 1, only_artifacts: false, body: b"junk".into() };
     let mut follower = log.followers.follow(head.id, &scope().caller);
     log.overwrite(head, vec![junk], |_| ()).await;
@@ -218,9 +221,11 @@ async fn slots_go_to_turns_in_order_and_only_a_replacement_passes_the_limits() {
     };
     let refusal = |caller| admit(caller, false).err().unwrap().message;
 
-    let (running, queued) = (admit("a", false).unwrap(), admit("b", false).unwrap());
+    let running = admit("a", false).unwrap();
+    let queued = admit("b", false).unwrap();
     assert!(refusal("a").contains("per caller") && refusal("c").contains("queue limit of 1"));
-    let (mut first, mut second) = (queued.slot, admit("a", true).unwrap().slot);
+    let mut first = queued.slot;
+    let mut second = admit("a", true).unwrap().slot;
     assert!(first.taken().now_or_never().is_none());
     drop(running);
     assert!(second.taken().now_or_never().is_none() && first.taken().now_or_never().is_some());

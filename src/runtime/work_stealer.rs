@@ -18,7 +18,8 @@ pub(crate) struct WorkStealer {
 impl WorkStealer {
     pub(crate) async fn run(self: Arc<Self>) {
         while self.writer.store.shared().is_some() && !self.draining.is_cancelled() {
-            let (agents, stop) = (self.agents.current(), self.draining.child_token());
+            let agents = self.agents.current();
+            let stop = self.draining.child_token();
             let stop_at_reload = async {
                 stop.run_until_cancelled(agents.replaced.cancelled()).await;
                 stop.cancel();

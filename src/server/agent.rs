@@ -151,7 +151,8 @@ impl AgentConfig {
         {
             return false;
         }
-        (self.agent, self.workers) = (agent.clone(), workers.clone());
+        self.agent = agent.clone();
+        self.workers = workers.clone();
         (&self.card, &self.extended_card, &self.callers, &self.callees, &self.rules)
             == (card, extended_card, callers, callees, rules)
     }

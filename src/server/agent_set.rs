@@ -57,7 +57,8 @@ impl AgentSet {
         table: Arc<AgentTable>,
         lease: Duration,
     ) -> Self {
-        let (entries, supervisors) = (BTreeMap::new(), Vec::new());
+        let entries = BTreeMap::new();
+        let supervisors = Vec::new();
         Self { handler, turns, reporter, table, lease, entries, supervisors }
     }
 
@@ -66,13 +67,15 @@ impl AgentSet {
         &mut self,
         agents: Vec<AgentConfig>,
     ) -> Result<Changes, SetupError> {
-        let (mut changes, is_starting) = (Changes::default(), self.entries.is_empty());
+        let mut changes = Changes::default();
+        let is_starting = self.entries.is_empty();
         let is_gone = |name: &&String| {
             self.served(name).is_some() && agents.iter().all(|it| it.tenant != **name)
         };
         changes.removed.extend(self.entries.keys().filter(is_gone).cloned());
 
-        let (mut entries, mut starting) = (Vec::new(), Vec::new());
+        let mut entries = Vec::new();
+        let mut starting = Vec::new();
         for mut config in agents {
             let served = self.served(&config.tenant);
             match served {
@@ -132,7 +135,8 @@ impl AgentSet {
 
     /// Puts an agent together, without serving it yet.
     fn entry(&self, config: AgentConfig) -> Entry {
-        let (service, name) = (&self.handler.service, &config.tenant);
+        let service = &self.handler.service;
+        let name = &config.tenant;
         let earlier = self.entries.get(name);
         let capacity = match earlier {
             Some(earlier) => earlier.tenant.runner.capacity.clone(),
@@ -160,7 +164,8 @@ impl AgentSet {
             service.writer.clone(),
         );
         let callers = service.authenticator.allowed_callers(name, config.callers.clone());
-        let (card, extended_card) = (config.card.clone(), config.extended_card.clone());
+        let card = config.card.clone();
+        let extended_card = config.extended_card.clone();
         let tenant = Arc::new(Tenant::new(name, runner, callers, card, extended_card));
         earlier.inspect(|earlier| tenant.keep_card_of(&earlier.tenant));
         let host = config.workers.clone().or(earlier_host);
@@ -169,7 +174,8 @@ impl AgentSet {
 
     fn commit(&mut self, entries: Vec<Entry>, removed: &[String]) {
         for entry in entries {
-            let (name, workers) = (entry.config.tenant.clone(), entry.config.workers.clone());
+            let name = entry.config.tenant.clone();
+            let workers = entry.config.workers.clone();
             let retired = |it: &Entry| it.local.as_ref().map(|local| local.retired.clone());
             let current = retired(&entry);
             entry.local.iter().for_each(|local| local.enabled.cancel());
@@ -204,7 +210,8 @@ impl AgentSet {
 impl Entry {
     /// Sends the agent's workers away, once its running and queued turns have ended.
     fn dismiss_workers(&self, handler: Arc<RequestHandler>) -> impl Future<Output = ()> + use<> {
-        let (capacity, host) = (self.tenant.runner.capacity.clone(), self.config.workers.clone());
+        let capacity = self.tenant.runner.capacity.clone();
+        let host = self.config.workers.clone();
         let retired = self.local.clone().map(|it| it.retired);
         async move {
             let Some((host, retired)) = host.zip(retired) else { return };

@@ -40,14 +40,17 @@ impl BackgroundTasks {
         sweeper: Sweeper,
         retry_limit: Duration,
     ) -> Self {
-        let (health, stop_commits) = (HealthReporter::new(), CancellationToken::new());
+        let health = HealthReporter::new();
+        let stop_commits = CancellationToken::new();
         for name in ["liveness", GrpcService::NAME] {
             health.set_service_status(name, ServingStatus::Serving).await;
         }
-        let (writer, followers) = (rescuer.writer.clone(), handler.service.followers.clone());
+        let writer = rescuer.writer.clone();
+        let followers = handler.service.followers.clone();
         let poller =
             ChangePoller { writer: writer.clone(), followers, lease: rescuer.lease.clone() };
-        let (agents, draining) = (rescuer.agents.clone(), rescuer.draining.clone());
+        let agents = rescuer.agents.clone();
+        let draining = rescuer.draining.clone();
         let scheduler = Scheduler {
             writer: writer.clone(),
             agents: agents.clone(),
@@ -55,7 +58,8 @@ impl BackgroundTasks {
         };
         let stealer =
             WorkStealer { writer: writer.clone(), lease: rescuer.lease.clone(), agents, draining };
-        let (mut commit_loop, mut others) = (JoinSet::new(), JoinSet::new());
+        let mut commit_loop = JoinSet::new();
+        let mut others = JoinSet::new();
 
         let commits = (writer.clone(), stop_commits.clone());
         spawn(&mut commit_loop, "commit loop", commits, move |(writer, stop)| {
@@ -117,9 +121,11 @@ fn spawn<S, F>(
 
 async fn report_health((handler, reporter): (Arc<RequestHandler>, HealthReporter)) {
     let service = &handler.service;
-    let (mut store, mut reported) = (service.reader.health.0.subscribe(), true);
+    let mut store = service.reader.health.0.subscribe();
+    let mut reported = true;
     loop {
-        let (stopping, ready) = (service.stopping.is_cancelled(), service.is_ready());
+        let stopping = service.stopping.is_cancelled();
+        let ready = service.is_ready();
         if std::mem::replace(&mut reported, ready) != ready {
             let status = if ready { ServingStatus::Serving } else { ServingStatus::NotServing };
             for name in ["", GrpcService::NAME] {

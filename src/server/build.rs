@@ -48,7 +48,8 @@ impl Builder {
     /// Opens the store, starts any local workers, and resumes the unfinished work in it.
     pub async fn build(self) -> Result<Server, SetupError> {
         let (public_url, allowlist, browsers) = self.parse()?;
-        let (listening, certificates) = (self.listening(), self.takes_certificates());
+        let listening = self.listening();
+        let certificates = self.takes_certificates();
         let bindings = self.bindings()?;
         #[cfg(feature = "admin")]
         let admin = self.admin.bind().await?;

@@ -155,7 +155,8 @@ mod tests {
     #[tokio::test]
     async fn nothing_is_sent_until_the_connection_has_no_more_to_do() {
         let (near, mut far) = duplex(100);
-        let (socket, mut read) = (Corked::new(near), [0; 100]);
+        let socket = Corked::new(near);
+        let mut read = [0; 100];
         let connection = async {
             write_each(socket.clone(), &[b"one ", b"two"]).await?;
             assert!(poll_immediate(far.read(&mut read)).await.is_none());
@@ -170,7 +171,8 @@ mod tests {
     async fn a_slow_reader_gets_everything_from_a_connection_that_has_gone_quiet() {
         let (near, mut far) = duplex(7);
         let answers = [&[1; 300][..], &[2; BUFFER_BYTES + 1], &[3; 300]];
-        let (socket, mut read) = (Corked::new(near), vec![0; answers.concat().len()]);
+        let socket = Corked::new(near);
+        let mut read = vec![0; answers.concat().len()];
         let connection = pin!(async {
             write_each(socket.clone(), &answers).await?;
             pending().await

@@ -69,7 +69,8 @@ mod tests {
     /// How many seconds a connection lasts that makes one call, and then sends `bytes` ten seconds apart.
     async fn lifetime(bytes: &'static [u8]) -> u64 {
         let (near, mut far) = duplex(1000);
-        let (socket, began) = (Corked::new(near), tokio::time::Instant::now());
+        let socket = Corked::new(near);
+        let began = tokio::time::Instant::now();
         tokio::spawn(async move {
             far.write_all(b"GET / HTTP/1.1\r\n\r\n").await?;
             for byte in bytes {

@@ -77,7 +77,8 @@ impl ListenSettings {
         leaving: &CancellationToken,
         closing: &CancellationToken,
     ) {
-        let (mut served, mut spare) = (JoinSet::new(), JoinSet::new());
+        let mut served = JoinSet::new();
+        let mut spare = JoinSet::new();
         let mut backoff = None;
         loop {
             let accepted = tokio::select! {
@@ -109,7 +110,8 @@ impl ListenSettings {
                 Err(cause) => {
                     // The cause is usually the limit on open files, which takes a moment to clear.
                     tracing::warn!(%cause, "cannot accept a connection");
-                    let (first, longest) = (Duration::from_millis(10), Duration::from_millis(250));
+                    let first = Duration::from_millis(10);
+                    let longest = Duration::from_millis(250);
                     backoff.get_or_insert_with(|| Backoff::new(first, longest)).wait().await;
                 }
             }
@@ -179,7 +181,8 @@ impl ListenSettings {
         let jitter = RandomState::new().hash_one(peer.remote) as f64 / u64::MAX as f64;
         let age = self.max_age.map(|age| sleep(age.mul_f64(1.0 - jitter / 10.0)));
         let shared = Arc::new((router, peer, leaving.clone()));
-        let (used, first_call) = (AtomicBool::new(false), Notify::new());
+        let used = AtomicBool::new(false);
+        let first_call = Notify::new();
         let socket = Corked::new(stream);
         let service = service_fn(|request: http::Request<Incoming>| {
             if !used.swap(true, Ordering::Relaxed) {

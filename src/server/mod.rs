@@ -79,7 +79,8 @@ impl Server {
             local_only,
         )?;
         // The listener outlasts the drain, so that probes and reads still get answers.
-        let (leaving, closing) = (CancellationToken::new(), CancellationToken::new());
+        let leaving = CancellationToken::new();
+        let closing = CancellationToken::new();
         // Operators can watch the drain, so their connections are not asked to leave before it ends.
         #[cfg(feature = "admin")]
         let admin = self

@@ -38,7 +38,8 @@ impl Reloader {
         let stopping = || SetupError::new("the server is stopping");
         let agents = self.agents.upgrade().ok_or_else(stopping)?;
         let mut agents = agents.lock().await;
-        let (handler, turns) = (agents.handler.clone(), agents.turns.clone());
+        let handler = agents.handler.clone();
+        let turns = agents.turns.clone();
         let service = &handler.service;
         let Changes { added, changed, removed } = tokio::select! {
             biased;

@@ -100,8 +100,8 @@ impl Service {
     ) -> Result<Arc<Published>> {
         let tenant =
             self.tenant(tenant).map_err(|error| Kind::NoSuchMethod.because(error.message))?;
-        let (base, description) =
-            (self.publisher.base(address)?, tenant.latest_description().await?);
+        let base = self.publisher.base(address)?;
+        let description = tenant.latest_description().await?;
         let is_current =
             |it: &&Arc<Published>| it.base == base && Arc::ptr_eq(&it.description, &description);
         if let Some(published) = tenant.published.lock().get(&form).filter(is_current) {
@@ -117,7 +117,8 @@ impl Service {
         if form.with_v0_3 {
             v0_3::card::add_fields(&mut json);
         }
-        let (json, modified) = (json.to_string().into(), SystemTime::now());
+        let json = json.to_string().into();
+        let modified = SystemTime::now();
         let published = Arc::new(Published { base, description, json, etag, modified });
         tenant.published.lock().insert(form, published.clone());
         Ok(published)
@@ -146,7 +147,8 @@ impl Service {
         base: &Url,
         form: CardForm,
     ) -> Result<AgentCard> {
-        let (host, port) = (base.host_str(), base.port_or_known_default());
+        let host = base.host_str();
+        let port = base.port_or_known_default();
         let grpc = format!("{}:{}", host.unwrap_or_default(), port.unwrap_or_default());
         let http = base.as_str().trim_end_matches('/');
         let interface = |binding: &CardBinding| {

@@ -70,8 +70,8 @@ pub(super) async fn next_of_turn(reader: &LogReader, follower: &mut Follower) ->
 impl Service {
     /// Counts a new stream against its caller's quota and memory.
     pub(super) fn admit_stream(&self, call: &Call) -> Result<StreamPermit> {
-        let (quota, mut reserved) =
-            (self.streams.take(&call.caller)?, self.reader.budget.open(&call.caller));
+        let quota = self.streams.take(&call.caller)?;
+        let mut reserved = self.reader.budget.open(&call.caller);
         reserved.try_resize(STREAM_BYTES)?;
         OPEN_STREAMS.increment(1);
         Ok(StreamPermit { _quota: quota, _reserved: reserved })
@@ -87,7 +87,8 @@ impl Service {
         (until, inline_limit): (Until, Option<InlineLimit>),
     ) -> Result<EventStream> {
         let numbered = call.extensions().iter().any(|uri| uri == SEQUENCE_EXTENSION);
-        let (mut ids, mut links) = (TaskIds::default(), None);
+        let mut ids = TaskIds::default();
+        let mut links = None;
         // Nothing follows a direct reply.
         if let Reply::WrappedTask(task) = &mut first.reply {
             ids = TaskIds::new(task.id().into(), task.context_id().into());
@@ -97,7 +98,8 @@ impl Service {
             }
         }
         let finish = move |seq, event: Event| {
-            let (ends_turn, mut update) = (event.ends_turn, event.into_update()?);
+            let ends_turn = event.ends_turn;
+            let mut update = event.into_update()?;
             if let Some((limit, task_id)) = links.as_deref() {
                 update = limit.apply(task_id, seq, update)?;
             }
@@ -107,7 +109,8 @@ impl Service {
         };
         let reader = self.reader.clone();
         Ok(Box::pin(async_stream::try_stream! {
-            let (_permit, mut rest) = (permit, rest);
+            let _permit = permit;
+            let mut rest = rest;
             yield first;
             while let Some(follower) = &mut rest {
                 let event = match until {
@@ -115,7 +118,8 @@ impl Service {
                     Until::TaskEnds => follower.next().await?,
                 };
                 let last = if until == Until::TurnEnds { event.ends_turn } else { event.ends_task() };
-                let (seq, is_heavy) = (follower.cursor(), numbered && event.update.len() > HEAVY_BYTES);
+                let seq = follower.cursor();
+                let is_heavy = numbered && event.update.len() > HEAVY_BYTES;
                 yield match is_heavy {
                     false => finish(seq, event)?,
                     true => Box::pin(compute_if(true, || finish(seq, event))).await?,

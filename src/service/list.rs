@@ -29,8 +29,8 @@ impl Service {
         }
         let mut place = read_token(&filter, &request.page_token)?;
         self.reader.health.check_reachable()?;
-        let (limit, mut reserved) =
-            (i64::from(page_size) + 1, self.reader.budget.open(&call.caller));
+        let limit = i64::from(page_size) + 1;
+        let mut reserved = self.reader.budget.open(&call.caller);
         reserved.resize((limit * LISTED_LOG_BYTES) as usize, MemoryWait::Brief).await?;
         let Listing { heads, total, mut logs } =
             self.reader.store.list(&filter, place, limit).await?;
@@ -40,9 +40,11 @@ impl Service {
             total_size: total.try_into().unwrap_or(i32::MAX),
             ..Default::default()
         };
-        let (mut tasks, mut bytes, mut passed) = (Vec::new(), 0, 0);
-        let (wanted, with_artifacts) =
-            (&heads[..heads.len().min(page_size as usize)], request.include_artifacts());
+        let mut tasks = Vec::new();
+        let mut bytes = 0;
+        let mut passed = 0;
+        let wanted = &heads[..heads.len().min(page_size as usize)];
+        let with_artifacts = request.include_artifacts();
         let artifacts = if with_artifacts { Artifacts::All } else { Artifacts::None };
         let view = View { artifacts, ..self.view(call, &filter.scope, history) };
         let short_logs = wanted.iter().map(|head| head.at.size.clamp(0, READ_AHEAD_BYTES) as usize);
@@ -69,7 +71,8 @@ impl Service {
                 Err(error) if error.kind == Kind::TaskNotFound => {}
                 Err(error) => return Err(error),
             }
-            (place, passed) = (ListPosition::of(head), passed + 1);
+            place = ListPosition::of(head);
+            passed = passed + 1;
             if bytes > PAGE_BYTES {
                 break;
             }

@@ -32,7 +32,8 @@ pub(super) fn check(card: &AgentCard, parts: &[Part]) -> Result<()> {
 
 fn covers(mode: &str, media_type: &str) -> bool {
     let same = |wanted: &str, given: &str| wanted == "*" || wanted.eq_ignore_ascii_case(given);
-    let (mode, media_type) = (halves(mode), halves(media_type));
+    let mode = halves(mode);
+    let media_type = halves(media_type);
     same(mode.0, media_type.0) && same(mode.1, media_type.1)
 }
 

@@ -58,7 +58,8 @@ impl Service {
         let permit = self.admit_stream(call)?;
         let mut follower = self.followers.follow(id, &call.caller);
         let head = self.reader.head(&target.scope, id).await?;
-        let (state, last) = (head.at.state, head.at.seq);
+        let state = head.at.state;
+        let last = head.at.seq;
         let seq = match call.options.resume_after {
             Some(seq) if (0..=last).contains(&seq) => i64::max(seq, 1),
             Some(_) => {
@@ -78,8 +79,8 @@ impl Service {
         let view = self.view(call, &target.scope, None);
         let task = self.reader.task(Read { seq, ..Read::of(&head, &view) }).await?;
         let rest = (!task.state().is_terminal()).then_some(follower);
-        let (reply, ends_turn) =
-            (Reply::WrappedTask(task.into()), seq == last && head.is_at_rest());
+        let reply = Reply::WrappedTask(task.into());
+        let ends_turn = seq == last && head.is_at_rest();
         let first = StreamItem { seq, reply, ends_turn };
         self.stream(call, permit, first, rest, (Until::TaskEnds, view.inline_limit))
     }

@@ -44,7 +44,8 @@ impl Tenant {
         overrides: AgentCard,
         extended: Option<AgentCard>,
     ) -> Self {
-        let (description, published) = (OnceCell::new(), Mutex::default());
+        let description = OnceCell::new();
+        let published = Mutex::default();
         Self { name: name.into(), runner, callers, overrides, extended, description, published }
     }
 
@@ -178,7 +179,8 @@ impl Tenant {
             extensions,
         });
         if card.skills.is_empty() {
-            let (name, description) = (card.name.clone(), card.description.clone());
+            let name = card.name.clone();
+            let description = card.description.clone();
             card.skills =
                 vec![AgentSkill { id: "default".into(), name, description, ..Default::default() }];
         }

@@ -36,7 +36,8 @@ impl Service {
         };
         // This is spawned, so that a client that disconnects cannot cancel it between storing the
         // webhook and starting its deliveries.
-        let (writer, followers) = (self.writer.clone(), self.followers.clone());
+        let writer = self.writer.clone();
+        let followers = self.followers.clone();
         let stored = tokio::spawn(async move {
             let key = webhook.key.clone();
             if !writer.store.put_webhook(webhook).await.inspect_err(|_| writer.request_rescan())? {

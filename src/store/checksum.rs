@@ -62,7 +62,8 @@ impl Subject<'_> {
 /// takeover changes without a commit.
 pub(super) fn of_head(Head { id, scope, context_id, at, .. }: &Head) -> u32 {
     let numbers = [at.state as i64, at.stamp, at.seq, at.size].map(i64::to_le_bytes);
-    let (tenant, caller) = (scope.tenant.as_bytes(), scope.caller.as_bytes());
+    let tenant = scope.tenant.as_bytes();
+    let caller = scope.caller.as_bytes();
     crc(&[id.as_bytes(), numbers.as_flattened(), tenant, b"/", caller, context_id.as_bytes()])
 }
 

@@ -184,7 +184,9 @@ pub(crate) struct DueWork {
 impl Write {
     /// A write that changes the head and stores nothing else.
     pub(crate) fn of_head(head: Head, base: Option<Base>) -> Self {
-        let (request, checkpoint, memory) = (None, None, None);
+        let request = None;
+        let checkpoint = None;
+        let memory = None;
         Self {
             head,
             base,
@@ -216,7 +218,8 @@ impl Write {
     /// The state that the task had, if this write ends it, or starts or ends its wait for a client.
     /// Its parent and its children are affected by no other change.
     pub(crate) fn settled_change_from(&self) -> Option<TaskState> {
-        let (before, after) = (self.base?.state, self.head.at.state);
+        let before = self.base?.state;
+        let after = self.head.at.state;
         (before != after && (before.is_settled() || after.is_settled())).then_some(before)
     }
 }

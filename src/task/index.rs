@@ -198,7 +198,8 @@ impl ArtifactIndex {
                 *entry = ArtifactEntry { header: artifact, first_seq: seq, ..Default::default() }
             }
         }
-        (entry.last_seq, entry.is_closed) = (seq, last_chunk);
+        entry.last_seq = seq;
+        entry.is_closed = last_chunk;
         entry.content.mark(seq);
         let mut continues_file = false;
         for part in parts {
@@ -235,7 +236,8 @@ impl Content {
 
     /// Adds a part, which may become one with the last if it `joins`, and returns its bytes.
     pub(crate) fn add(&mut self, mut part: RawPart, joins: bool) -> Result<Vec<u8>> {
-        let (bytes, last) = (part.take_download()?, &self.last);
+        let bytes = part.take_download()?;
+        let last = &self.last;
         self.is_mixed |= self.parts > 0
             && (&last.content, &last.media_type, &last.filename)
                 != (&part.content, &part.media_type, &part.filename);

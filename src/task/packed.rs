@@ -94,7 +94,8 @@ impl TaskFold {
         else {
             return Ok(());
         };
-        let (parts, known) = (std::mem::take(&mut artifact.parts), self.places.get(&artifact.id));
+        let parts = std::mem::take(&mut artifact.parts);
+        let known = self.places.get(&artifact.id);
         let place = known.copied().unwrap_or(self.artifacts.len());
         if parts.is_empty() && !append {
             self.remove_artifact(&artifact.id);
@@ -127,7 +128,8 @@ impl TaskFold {
             self.add_artifact(header, Parts::default(), i64::MAX);
             return false;
         }
-        let (mut parts, task_id) = (Parts::default(), &self.statuses.task.id);
+        let mut parts = Parts::default();
+        let task_id = &self.statuses.task.id;
         match limit.map(|limit| (limit.bytes, limit.url(task_id, &header.id))) {
             Some((limit, url))
                 if content.length > limit as u64 && (content.is_text() || content.is_file()) =>
@@ -200,7 +202,8 @@ impl PackedArtifact {
 
     fn decode(self) -> Result<Artifact> {
         let RawArtifact { id, name, description, metadata, extensions, .. } = self.header;
-        let (metadata, parts) = (metadata.as_ref().map(recode).transpose()?, Vec::new());
+        let metadata = metadata.as_ref().map(recode).transpose()?;
+        let parts = Vec::new();
         let mut artifact =
             Artifact { artifact_id: id, name, description, parts, metadata, extensions };
         for piece in self.parts.pieces {

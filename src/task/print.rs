@@ -32,7 +32,8 @@ impl PackedTask {
     pub(crate) fn into_json(self, form: Form) -> impl Stream<Item = Result<Vec<u8>>> + Send {
         let Self { header, artifacts, history, reserved } = self;
         try_stream! {
-            let (_reserved, mut out) = (reserved, Vec::new());
+            let _reserved = reserved;
+            let mut out = Vec::new();
             add(&mut out, header.encoded_len(), || open_task(recode(&header)?, form)).await?;
             drop(header);
             let has_artifacts = !artifacts.is_empty();
@@ -47,7 +48,8 @@ impl PackedTask {
                             add(&mut out, fields.len(), || parts(&Artifact::decode(&*fields)?.parts, form)).await?;
                         }
                         Piece::Long(part) => {
-                            let (mut around, is_text) = (around_content(&part, form)?, part.header.is_text());
+                            let mut around = around_content(&part, form)?;
+                            let is_text = part.header.is_text();
                             let mut pieces = part.content;
                             out.extend(around.remove(0).bytes());
                             for (copy, after) in around.iter().enumerate() {
@@ -154,10 +156,12 @@ fn message(message: &Message, form: Form) -> Result<Vec<u8>> {
 /// The JSON of a part before, between and after the copies of its content, which are found by printing
 /// a random stand-in. A file has two copies in the form that mixes both versions.
 fn around_content(part: &LongPart, form: Form) -> Result<Vec<String>> {
-    let (stand_in, mut printed) = (Uuid::new_v4().to_string().into_bytes(), Vec::new());
+    let stand_in = Uuid::new_v4().to_string().into_bytes();
+    let mut printed = Vec::new();
     content(&mut printed, &stand_in, part.header.is_text())?;
     let whole = parts(&[part.header.clone().with_text_or_file(stand_in).into_part()?], form)?;
-    let (whole, printed) = (String::from_utf8_lossy(&whole), String::from_utf8_lossy(&printed));
+    let whole = String::from_utf8_lossy(&whole);
+    let printed = String::from_utf8_lossy(&printed);
     let around = Vec::from_iter(whole.split(&*printed).map(String::from));
     if around.len() > 1 { Ok(around) } else { Err(Error::internal("a part has no content")) }
 }

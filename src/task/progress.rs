@@ -160,12 +160,14 @@ impl Progress {
     pub(crate) fn advance(&mut self, mut change: Change, now: i64) -> Result<Event> {
         self.admit(&change)?;
         let stamp = now.max(self.at.stamp + 1);
-        let (mut at, mut new_artifact) = (self.at, None);
+        let mut at = self.at;
+        let mut new_artifact = None;
         match &mut change {
             Change::Create(..) => (at.state, at.stamp) = (TaskState::Submitted, stamp),
             Change::Reply(_) | Change::Decline(_) | Change::Refuse(_) => at.stamp = stamp,
             Change::Answer(_, state) | Change::Status(Status { state, .. }) => {
-                (at.state, at.stamp) = (*state, stamp);
+                at.state = *state;
+                at.stamp = stamp;
             }
             Change::Artifact(update) => {
                 let id = update.artifact.as_ref().map(|artifact| &artifact.artifact_id);

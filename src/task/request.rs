@@ -129,7 +129,8 @@ impl TurnRequest {
         let config = self.webhook.as_deref()?.clone();
         let id = if config.id.is_empty() { task_id.into() } else { config.id };
         let config = TaskPushNotificationConfig { task_id: task_id.into(), id, ..config };
-        let (trace, agent_url) = (self.trace.clone(), self.agent_url.clone());
+        let trace = self.trace.clone();
+        let agent_url = self.agent_url.clone();
         Some(WebhookConfig { config, trace, is_v0_3: self.is_v0_3, agent_url })
     }
 

@@ -49,7 +49,8 @@ fn any_sequence_of_changes_keeps_the_lifecycle_rules() {
     let mut ended = 0;
     for seed in 0..500 {
         let mut rng = StdRng::seed_from_u64(seed);
-        let (mut progress, mut events) = (fresh(usize::MAX), Vec::new());
+        let mut progress = fresh(usize::MAX);
+        let mut events = Vec::new();
         for _ in 0..40 {
             let before = progress.at;
             // The clock jumps both ways.

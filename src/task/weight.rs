@@ -50,7 +50,8 @@ impl Weight {
     }
 
     pub(crate) fn of_json(text: &[u8]) -> Self {
-        let (mut bytes, mut weight) = (text.iter(), Self::default());
+        let mut bytes = text.iter();
+        let mut weight = Self::default();
         while let Some(byte) = bytes.next() {
             match byte {
                 b'"' => {

@@ -86,8 +86,8 @@ impl RequestHandler {
             let plain = if is_gzip { gunzip(&body, self.size_limit)? } else { Some(body) };
             let plain = plain.filter(|it| it.len() <= self.size_limit);
             let plain = plain.ok_or_else(|| self.too_large())?;
-            let (weight, limit) =
-                (weigh(&plain), LEAST_OBJECT_LIMIT.max(self.size_limit / BYTES_PER_OBJECT));
+            let weight = weigh(&plain);
+            let limit = LEAST_OBJECT_LIMIT.max(self.size_limit / BYTES_PER_OBJECT);
             if weight.objects + weight.parts > limit {
                 return Err(Kind::TooLarge
                     .because(format!("the limit of {limit} objects in a request is exceeded")));

@@ -88,7 +88,8 @@ fn parameter<T: std::str::FromStr>(head: &Parts, name: &str, expected: &str) -> 
 /// The response without its body, and the bytes that its body is to have, if it has one.
 fn describe(head: &Parts, download: &Download) -> (Response, Option<Range<u64>>) {
     let Download { content, events: (first, last), is_complete, .. } = download;
-    let (etag, length) = (format!("\"{first}-{last}\""), content.length);
+    let etag = format!("\"{first}-{last}\"");
+    let length = content.length;
     let condition = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
     let mut headers = vec![
         (header::ACCEPT_RANGES, "bytes".into()),

@@ -56,7 +56,8 @@ impl GrpcService {
     }
 
     async fn try_handle(&self, request: Request, peer: &Peer) -> Result<Response, Status> {
-        let (handler, (head, body)) = (&self.handler, request.into_parts());
+        let handler = &self.handler;
+        let (head, body) = request.into_parts();
         let Received { mut call, body, mut reserved } =
             handler.receive(&head, body, peer, FRAMING).await?;
         let operation = head.uri.path().rsplit('/').next().and_then(Operation::named);
@@ -75,7 +76,8 @@ impl GrpcService {
         let weigh = |message: &[u8]| Weight::of_protobuf(shape, message);
         let message = handler.decode(unframe(body, is_gzip)?, &mut reserved, weigh, Ok).await?;
 
-        let (span, is_heavy) = (operation.span(BINDING, &mut call), reserved.bytes() > SMALL);
+        let span = operation.span(BINDING, &mut call);
+        let is_heavy = reserved.bytes() > SMALL;
         let answer = {
             let work = pin!(async {
                 headers::check_version(&head, false, handler.service.serves_v0_3)?;
@@ -132,7 +134,8 @@ impl GrpcService {
     }
 
     fn body(&self, call: &Call, answer: Answer, mut reserved: Reservation) -> Body {
-        let (outgoing, mut out) = (&self.handler.outgoing, Rope::default());
+        let outgoing = &self.handler.outgoing;
+        let mut out = Rope::default();
         match answer {
             Answer::Stream(events) => {
                 let events = self.handler.stream_while_allowed(&call.access, events);
@@ -219,7 +222,8 @@ fn frames(mut events: EventStream, mut reserved: Reservation) -> impl Frames {
     async_stream::stream! {
         let mut last_size = 0;
         let error = loop {
-            let (mut next, mut ending) = (Some(events.next().await), None);
+            let mut next = Some(events.next().await);
+            let mut ending = None;
             let mut out = Rope::default();
             // A stream that is behind fills frame after frame, which need not each grow from nothing.
             if last_size >= WRITE_BYTES && matches!(next, Some(Some(Ok(_)))) {
@@ -264,7 +268,8 @@ where
     }
 
     fn call(&mut self, request: http::Request<B>) -> Self::Future {
-        let (service, request) = (self.clone(), request.map(Body::new));
+        let service = self.clone();
+        let request = request.map(Body::new);
         let peer = Peer::default();
         Box::pin(async move {
             let deadline = Deadline::of(request.headers());
@@ -281,7 +286,8 @@ impl fmt::Debug for GrpcService {
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
-        let (mapping, mut details) = (error.kind.mapping(), ErrorDetails::new());
+        let mapping = error.kind.mapping();
+        let mut details = ErrorDetails::new();
         if let Some(reason) = mapping.reason {
             details.set_error_info(reason, ERROR_DOMAIN, HashMap::new());
         }

@@ -77,8 +77,11 @@ impl RequestHandler {
     ) -> (Result<(Answer, Reservation)>, Option<HeaderValue>) {
         let Received { mut call, mut reserved, .. } = received;
         let version = headers::check_version(head, call.options.is_v0_3, self.service.serves_v0_3);
-        let (span, call) = (operation.span(binding, &mut call), Arc::new(call));
-        let (handler, own_call, is_heavy) = (self.clone(), call.clone(), reserved.bytes() > SMALL);
+        let span = operation.span(binding, &mut call);
+        let call = Arc::new(call);
+        let handler = self.clone();
+        let own_call = call.clone();
+        let is_heavy = reserved.bytes() > SMALL;
         let answer = Box::pin(async move {
             let params = version.map(|()| params);
             let answer = {

@@ -39,7 +39,8 @@ impl Operation {
 
     /// Makes the span of one call, and makes it the parent in the call's trace context.
     pub(super) fn span(self, binding: &'static str, call: &mut Call) -> tracing::Span {
-        let (name, caller) = (self.name(), &*call.caller);
+        let name = self.name();
+        let caller = &*call.caller;
         let span =
             tracing::debug_span!("call", otel.name = name, otel.kind = "server", binding, caller);
         if !span.is_disabled() {

@@ -113,7 +113,8 @@ fn in_pieces(out: &mut Vec<u8>, reply: Reply, form: Option<Downgrade>) -> Result
         Reply::Task(task) | Reply::WrappedTask(task) => (vec![*task], Vec::new()),
         Reply::Page(tasks, rest) => {
             out.extend(br#"{"tasks":["#);
-            let (mut rest, mut end) = (to_json(&rest)?, b"]".to_vec());
+            let mut rest = to_json(&rest)?;
+            let mut end = b"]".to_vec();
             rest.as_object_mut().map(|fields| fields.remove("tasks"));
             write(&mut end, &rest)?;
             // The other fields continue the same object.

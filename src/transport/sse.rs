@@ -152,7 +152,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_quiet_stream_sends_comments() {
         let budget = crate::budget::Budget::new(1 << 20);
-        let (reserved, outgoing) = (budget.open(&"".into()), Outgoing::new(budget, KEEP_ALIVE));
+        let reserved = budget.open(&"".into());
+        let outgoing = Outgoing::new(budget, KEEP_ALIVE);
         let events = Box::pin(tokio_stream::pending());
         let mut body =
             respond(&outgoing, reserved, events, Printer::default(), |_| Json::Null).into_body();

@@ -53,7 +53,8 @@ impl OldCall {
     /// The operation to run, and its request.
     pub(super) fn request(self, params: Params) -> Result<(Operation, Params)> {
         use Operation::*;
-        let (mut operation, mut params) = (self.named, Json::Object(params));
+        let mut operation = self.named;
+        let mut params = Json::Object(params);
         match operation {
             SendMessage | SendStreamingMessage => {
                 check_part_kinds(&params["message"])?;
@@ -157,14 +158,17 @@ pub(super) fn until_final(events: EventStream) -> EventStream {
     Box::pin(async_stream::try_stream! {
         for await item in events {
             let item = item?;
-            let (seq, ends_turn) = (item.seq, item.ends_turn);
+            let seq = item.seq;
+            let ends_turn = item.ends_turn;
             let last = match &item.reply {
                 Reply::WrappedTask(task) if ends_turn => Some(task.decode_header()?),
                 _ => None,
             };
             yield item;
             if let Some(task) = last {
-                let (task_id, context_id, status) = (task.id, task.context_id, task.status);
+                let task_id = task.id;
+                let context_id = task.context_id;
+                let status = task.status;
                 let status = TaskStatusUpdateEvent { task_id, context_id, status, metadata: None };
                 let reply = Reply::Update(Update::from(&Payload::StatusUpdate(status)));
                 yield StreamItem { seq, reply, ends_turn };

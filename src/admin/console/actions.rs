@@ -13,7 +13,8 @@ use crate::proto::admin::{
 
 pub(super) async fn perform(visit: &Visit<'_>, action: &str, form: &Fields) -> Result<Response> {
     let Visit { admin, operator, .. } = visit;
-    let (id, agent) = (form.text("id"), form.text("agent").to_owned());
+    let id = form.text("id");
+    let agent = form.text("agent").to_owned();
     let task = ChangeTasksRequest { ids: vec![id.into()] };
     match action {
         "cancel" => {

@@ -12,7 +12,8 @@ use crate::proto::admin::{ListTasksRequest, TaskDetails, TaskFilter, TaskSummary
 const PAGE_SIZE: u32 = 20;
 
 pub(super) async fn page(visit: &Visit<'_>) -> Result<Response> {
-    let (id, page_token) = (visit.query.text("id"), visit.query.text("page"));
+    let id = visit.query.text("id");
+    let page_token = visit.query.text("page");
     let filter = Some(TaskFilter { context_id: Some(id.into()), ..TaskFilter::default() });
     let request = ListTasksRequest { filter, page_size: PAGE_SIZE, page_token: page_token.into() };
     let page = visit.admin.list_tasks(&visit.operator, request).await?;
@@ -28,7 +29,8 @@ pub(super) async fn page(visit: &Visit<'_>) -> Result<Response> {
         return Err(Kind::TaskNotFound.because("no task has this context"));
     };
 
-    let (deadline, mut exchanges) = (timeline::deadline(), Vec::new());
+    let deadline = timeline::deadline();
+    let mut exchanges = Vec::new();
     for (task, details) in &tasks {
         let timeline = timeline::render(visit, task, Cursor::default(), deadline).await;
         exchanges.push(exchange(visit, task, details, timeline));

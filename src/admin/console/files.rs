@@ -98,7 +98,8 @@ pub(super) fn data_link(part: &Part) -> String {
 
 pub(super) async fn message_part(visit: &Visit<'_>) -> Result<Response> {
     let event = read_event(visit).await?;
-    let (message, index) = (visit.query.number("message")?, visit.query.number::<usize>("part")?);
+    let message = visit.query.number("message")?;
+    let index = visit.query.number::<usize>("part")?;
     let part = messages(&event).nth(message).and_then(|message| message.parts.get(index));
     let part = part.ok_or_else(|| Kind::TaskNotFound.because("the event has no such part"))?;
     let content = compute_if(part.encoded_len() > HEAVY_BYTES, || content(part));
@@ -124,7 +125,8 @@ pub(super) async fn event(visit: &Visit<'_>) -> Result<Response> {
 
 async fn read_event(visit: &Visit<'_>) -> Result<TaskEvent> {
     let sequence: i64 = visit.query.number("event")?;
-    let (id, after_sequence) = (visit.query.text("id").into(), sequence.max(1) - 1);
+    let id = visit.query.text("id").into();
+    let after_sequence = sequence.max(1) - 1;
     let request = ReadEventsRequest { id, after_sequence, follow: false };
     let event = visit.admin.read_events(&visit.operator, request).await?.try_next().await?;
     let event = event.filter(|event| event.sequence == sequence);

@@ -79,7 +79,9 @@ async fn gather(
 ) -> Result<(Vec<Node>, bool)> {
     let node = |task, details| Node { task, details, sources: Vec::new() };
     let mut nodes: Vec<_> = tasks.iter().map(|it| node(it.0.clone(), it.1.clone())).collect();
-    let (mut next, mut reads, mut is_whole) = (0, nodes.len(), true);
+    let mut next = 0;
+    let mut reads = nodes.len();
+    let mut is_whole = true;
     while let Some(Node { details, .. }) = nodes.get(next) {
         let parent = Some(&details.parent_id).filter(|id| !id.is_empty());
         let relatives = parent.into_iter().chain(details.children.iter().map(|it| &it.task_id));
@@ -118,7 +120,8 @@ async fn gather(
 /// that source's row if it is the first to follow it. Sources must come before their nodes.
 fn place(sources: &[Vec<usize>]) -> Vec<(usize, usize)> {
     let mut places = vec![(0, 0); sources.len()];
-    let (mut followers, mut pending) = (vec![Vec::new(); sources.len()], Vec::new());
+    let mut followers = vec![Vec::new(); sources.len()];
+    let mut pending = Vec::new();
     for (node, sources) in sources.iter().enumerate() {
         match sources.iter().max_by_key(|source| places[**source].0) {
             Some(&source) => {
@@ -138,7 +141,10 @@ fn place(sources: &[Vec<usize>]) -> Vec<(usize, usize)> {
 }
 
 fn edge(from: (usize, usize), to: (usize, usize), relation: Relation) -> Markup {
-    let (x1, y1, x2, y2) = (from.0 + NODE.0, from.1 + NODE.1 / 2, to.0, to.1 + NODE.1 / 2);
+    let x1 = from.0 + NODE.0;
+    let y1 = from.1 + NODE.1 / 2;
+    let x2 = to.0;
+    let y2 = to.1 + NODE.1 / 2;
     let end = x1 + 28;
     // The label lies over the straight part of the line.
     let label = (if y1 == y2 { x1 } else { end - 12 } + x2) / 2;

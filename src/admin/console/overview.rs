@@ -119,7 +119,8 @@ fn agent_table(agents: &[Agent]) -> Markup {
 fn shares(agent: &Agent) -> Markup {
     let total: i64 = agent.tasks.iter().map(|it| it.count).sum();
     let percent = |tasks: i64| format!("{:.2}%", 100.0 * tasks as f64 / total as f64);
-    let (mut before, mut pieces) = (0, Vec::new());
+    let mut before = 0;
+    let mut pieces = Vec::new();
     for (state, slug, name) in widgets::STATES {
         let tasks = tasks_in(agent, state);
         if tasks > 0 {

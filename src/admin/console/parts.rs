@@ -122,7 +122,8 @@ enum Block {
 
 impl Output {
     pub(super) fn new(chunk: &Artifact, first_event: i64, continues: bool) -> Self {
-        let (id, name) = (chunk.artifact_id.clone(), format!("{:.200}", chunk.name));
+        let id = chunk.artifact_id.clone();
+        let name = format!("{:.200}", chunk.name);
         Self { id, first_event, name, continues, blocks: VecDeque::new(), is_cut: false }
     }
 
@@ -184,7 +185,8 @@ impl Output {
 
     /// The last blocks that fit the limit together, and whether anything is left out.
     fn last_blocks(&self) -> (VecDeque<Markup>, bool) {
-        let (mut shown, mut left) = (VecDeque::new(), TEXT_LIMIT);
+        let mut shown = VecDeque::new();
+        let mut left = TEXT_LIMIT;
         for block in self.blocks.iter().rev() {
             match block {
                 Block::Text(text) => {

@@ -39,7 +39,8 @@ impl Cursor {
     }
 
     fn link(self, page: &str, task_id: &str) -> String {
-        let (after, attempt) = (self.after.to_string(), self.attempt.to_string());
+        let after = self.after.to_string();
+        let attempt = self.attempt.to_string();
         links::to(page, &[("id", task_id), ("after", &after), ("attempt", &attempt)])
     }
 }
@@ -111,7 +112,8 @@ impl<'a> Batch<'a> {
     }
 
     async fn read(&mut self, visit: &Visit<'_>, deadline: Instant) -> Result<()> {
-        let (id, after_sequence) = (self.task_id.into(), self.cursor.after);
+        let id = self.task_id.into();
+        let after_sequence = self.cursor.after;
         let request = ReadEventsRequest { id, after_sequence, follow: false };
         let mut events = visit.admin.read_events(&visit.operator, request).await?;
         while let Some(event) = events.try_next().await? {

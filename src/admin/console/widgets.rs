@@ -148,7 +148,8 @@ pub(super) fn ago(time: Option<Timestamp>) -> Markup {
 
 /// The time of day in UTC, as the log has it.
 pub(super) fn clock(time: Timestamp) -> Markup {
-    let (second, milli) = (time.0.seconds.rem_euclid(86_400), time.0.nanos / 1_000_000);
+    let second = time.0.seconds.rem_euclid(86_400);
+    let milli = time.0.nanos / 1_000_000;
     let text =
         format!("{:02}:{:02}:{:02}.{milli:03}", second / 3600, second / 60 % 60, second % 60);
     html! { time datetime=(time.0.to_string()) title=(time.0.to_string()) { (text) } }

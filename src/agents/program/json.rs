@@ -192,9 +192,11 @@ impl Lines {
                 }
             };
             let line = self.process.output.split_to(length);
-            (self.scanned, self.count) = (0, self.count + 1);
+            self.scanned = 0;
+            self.count = self.count + 1;
             if length > self.limit {
-                let (count, limit) = (self.count, ByteSize(self.limit as u64));
+                let count = self.count;
+                let limit = ByteSize(self.limit as u64);
                 let reason = format!(
                     "Line {count} of the program's output is over the request size limit of {limit}."
                 );
@@ -213,7 +215,8 @@ impl Lines {
     fn accept(&mut self, line: Line) -> Output {
         if let Some(key) = line.ignored_key.as_ref().filter(|_| !self.has_warned) {
             self.has_warned = true;
-            let (number, key) = (self.count, format!("{key:.100}"));
+            let number = self.count;
+            let key = format!("{key:.100}");
             tracing::warn!(number, key, "a key in the program's line is unknown, and is ignored");
         }
         Output::Line(line)

@@ -93,7 +93,8 @@ fn take_command(mut take: impl FnMut(&str) -> Option<Json>) -> Result<Option<Com
         (None, None, None) => return Ok(None),
         (Some(call), None, None) => {
             let CallLine { key, agent, message, detached } = read("call", call)?;
-            let (message, detached) = (read_message("call", message)?, detached == Some(true));
+            let message = read_message("call", message)?;
+            let detached = detached == Some(true);
             Command::Call(Call { key, agent, message, detached }.into())
         }
         (None, Some(answer), None) => {

@@ -91,11 +91,10 @@ impl Process {
         let (mut stdin, stderr) = pipes.ok_or("the program has no pipes")?;
         // A program need not read its input.
         let feed = async move { drop(stdin.write_all(&input).await) };
-        let (log, stderr_ended) = (
-            |line: &str| tracing::info!(line, "the program wrote to stderr"),
-            CancellationToken::new(),
-        );
-        let (log, ended) = (for_each_line(stderr, log, turn.diagnostics()), stderr_ended.clone());
+        let log = |line: &str| tracing::info!(line, "the program wrote to stderr");
+        let stderr_ended = CancellationToken::new();
+        let log = for_each_line(stderr, log, turn.diagnostics());
+        let ended = stderr_ended.clone();
         let log = async move {
             log.await;
             ended.cancel();
@@ -152,7 +151,8 @@ impl Process {
         let term = Signal::TERM.as_raw();
         let by_term = exit.signal() == Some(term) || exit.code() == Some(128 + term);
         let wait = if by_term { SIGNAL_WAITS[0] } else { SIGNAL_WAITS[1] };
-        let (ending, stopping) = (describe(exit), self.server_stopping.cancelled());
+        let ending = describe(exit);
+        let stopping = self.server_stopping.cancelled();
         if timeout(wait, stopping).await.is_ok() {
             let reason = format!("The program {ending} while the server was stopping.");
             tracing::warn!(reason, "the program was cut short");

@@ -10,7 +10,8 @@ use crate::proto::{AgentCard, json};
 
 /// Returns the card, with the interfaces of a 0.3 card as 1.0 lists them, and where it was found.
 pub(super) async fn fetch(settings: &Settings) -> Result<(AgentCard, Url), UpstreamError> {
-    let (client, mut failures) = (settings.client(&settings.url)?, Vec::new());
+    let client = settings.client(&settings.url)?;
+    let mut failures = Vec::new();
     for url in places(&settings.url) {
         let request =
             client.get(url.clone()).headers(settings.headers.clone()).timeout(CALL_TIMEOUT);

@@ -43,7 +43,8 @@ impl Connection {
             card.supported_interfaces.iter().filter_map(|it| Interface::read(it, card_url)),
         );
         let moved = listed.iter().flat_map(|interface| interface.at_origin_of(card_url));
-        let (mut failures, mut queue) = (Vec::new(), VecDeque::new());
+        let mut failures = Vec::new();
+        let mut queue = VecDeque::new();
         for interface in listed.iter().cloned().chain(moved) {
             if queue.iter().all(|(queued, _)| *queued != interface) {
                 queue.push_back((interface, PROBE_TIMEOUT));
@@ -136,7 +137,8 @@ impl Interface {
                     .into(),
             );
         }
-        let (url, tenant) = (self.url.clone(), self.tenant.clone());
+        let url = self.url.clone();
+        let tenant = self.tenant.clone();
         let binding: Box<dyn Binding> = match self.dialect {
             None => Box::new(Grpc::new(&url, tenant).map_err(|cause| cause.to_string())?),
             Some(dialect) => {

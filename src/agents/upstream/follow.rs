@@ -64,12 +64,13 @@ impl<'a> RemoteFollower<'a> {
         task: TaskHandle,
     ) -> Self {
         translate::remember_context(&task, &remote.context_id);
-        let (ours, now) =
-            (TaskCopy::from(task.task().cloned().unwrap_or_default()), Instant::now());
+        let ours = TaskCopy::from(task.task().cloned().unwrap_or_default());
+        let now = Instant::now();
         // Whatever a first turn finds in its task, an earlier attempt of the same turn put there.
         let earlier = ours.task().artifacts.iter().filter(|_| task.message().task_id.is_empty());
         let streamed = earlier.map(|artifact| artifact.artifact_id.clone()).collect();
-        let (saved, forwarder) = (remote.clone(), EventForwarder::new(task));
+        let saved = remote.clone();
+        let forwarder = EventForwarder::new(task);
         Self {
             upstream,
             headers,
@@ -143,7 +144,8 @@ impl<'a> RemoteFollower<'a> {
         else {
             return Box::pin(tokio_stream::empty());
         };
-        let (headers, id) = (self.headers.clone(), self.remote.task_id.clone());
+        let headers = self.headers.clone();
+        let id = self.remote.task_id.clone();
         async move { connection.binding.subscribe(headers, &id).await }.try_flatten_stream().boxed()
     }
 
@@ -249,7 +251,8 @@ impl<'a> RemoteFollower<'a> {
         let is_piece = |said: &Message| self.reply.iter().any(|it| it.parts.ends_with(&said.parts));
         if self.reply.is_some() && status.message.as_ref().is_none_or(is_piece) {
             // The history would only repeat the reply's pieces.
-            (status.message, ending.history) = (self.reply.take(), Vec::new());
+            status.message = self.reply.take();
+            ending.history = Vec::new();
         }
         self.forward_reply().await?;
         let status =
@@ -265,7 +268,8 @@ impl<'a> RemoteFollower<'a> {
     /// Forwards what our task lacks of `task`. Returns the status that ends the turn, if there is one.
     async fn forward_task(&mut self, mut task: Task) -> Result<Option<TaskStatus>, Stopped> {
         if self.is_stale(&task) {
-            (task.status, task.history) = (None, Vec::new());
+            task.status = None;
+            task.history = Vec::new();
         }
         self.forward_current_task(task).await
     }
@@ -276,7 +280,8 @@ impl<'a> RemoteFollower<'a> {
     ) -> Result<Option<TaskStatus>, Stopped> {
         self.name_artifacts(&mut task.artifacts);
         reconcile::drop_streamed_artifacts(self.ours.task(), &self.streamed, &mut task.artifacts);
-        let (ours, handle) = (self.ours.task(), &self.forwarder.task);
+        let ours = self.ours.task();
+        let handle = &self.forwarder.task;
         let mut unseen = reconcile::unseen_messages(ours, &task, &translate::message_id(handle));
         // Some agents leave their answer or their question only in the history.
         let has_artifacts = !(task.artifacts.is_empty() && ours.artifacts.is_empty());
@@ -319,7 +324,8 @@ impl<'a> RemoteFollower<'a> {
                 if !(chunk.last_chunk && self.ours.has_artifact(id)) {
                     return Ok(None);
                 }
-                (artifact.parts, chunk.append) = (vec![Part::text("")], true);
+                artifact.parts = vec![Part::text("")];
+                chunk.append = true;
             }
             chunk.append &= !self.take_stale_id(artifact);
             self.streamed.insert(artifact.artifact_id.clone());
@@ -353,7 +359,8 @@ impl<'a> RemoteFollower<'a> {
             status.message.iter_mut().for_each(|message| message.reference_task_ids.clear());
         }
         self.ours.apply(update.clone());
-        (self.last_update, self.error_at) = (Instant::now(), None);
+        self.last_update = Instant::now();
+        self.error_at = None;
         let changed = (self.remote != self.saved).then(|| self.saved.clone_from(&self.remote));
         self.forwarder
             .forward(Some(update), changed.and_then(|()| serde_json::to_value(&self.remote).ok()))
@@ -374,7 +381,8 @@ async fn read_settled(
         Err(_) => upstream.read_through_outage(headers, remote, limit).await?,
         Ok(task) => task,
     };
-    let (mut deadline, mut backoff) = (Instant::now() + grace_period, Backoff::short());
+    let mut deadline = Instant::now() + grace_period;
+    let mut backoff = Backoff::short();
     while !task.state().is_settled() && Instant::now() < deadline {
         backoff.wait().await;
         let later = upstream.read_through_outage(headers, remote, limit).await?;

@@ -35,7 +35,8 @@ impl Http {
         Operation(name, old_name, method, path): Operation<'_>,
         mut params: Json,
     ) -> Result<reqwest::Response, UpstreamError> {
-        let (mut url, tenant) = (self.url.clone(), Some(&*self.tenant).filter(|it| !it.is_empty()));
+        let mut url = self.url.clone();
+        let tenant = Some(&*self.tenant).filter(|it| !it.is_empty());
         tenant.inspect(|tenant| set(&mut params, "tenant", *tenant));
         let json_rpc = |name| json!({"jsonrpc": "2.0", "id": 1, "method": name, "params": params});
         let (method, body) = match self.dialect {

@@ -54,8 +54,8 @@ struct Settings {
 
 impl Settings {
     fn may_call(&self, url: &Url) -> bool {
-        let (origin, has_secret) =
-            (url.origin(), self.headers.values().any(HeaderValue::is_sensitive));
+        let origin = url.origin();
+        let has_secret = self.headers.values().any(HeaderValue::is_sensitive);
         !has_secret || origin == self.url.origin() || self.allowed_origins.contains(&origin)
     }
 

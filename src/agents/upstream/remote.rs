@@ -50,7 +50,8 @@ impl Remote {
             let first_message_id = is_kept.then(|| sent_id.into());
             let stale_artifacts = std::mem::take(&mut self.stale_artifacts);
             *self = Self { first_message_id, stale_artifacts, ..Self::default() };
-            (self.task_id, self.context_id) = (task_id.clone(), context_id.clone());
+            self.task_id = task_id.clone();
+            self.context_id = context_id.clone();
         }
     }
 
@@ -123,7 +124,9 @@ impl Upstream {
         remote: &Remote,
         limit: Duration,
     ) -> Result<Task, UpstreamError> {
-        let (began, mut backoff, mut logged) = (Instant::now(), backoff(), false);
+        let began = Instant::now();
+        let mut backoff = backoff();
+        let mut logged = false;
         loop {
             match self.read(headers, remote).await {
                 Err(error)
@@ -141,7 +144,8 @@ impl Upstream {
 
     /// Keeps trying while the upstream is down. The caller sets the time limit.
     pub(super) async fn cancel(&self, remote: &Remote) -> Result<(), UpstreamError> {
-        let (headers, mut backoff) = (&self.settings.headers, backoff());
+        let headers = &self.settings.headers;
+        let mut backoff = backoff();
         while !remote.task_id.is_empty() {
             // The task is read first, so that another one with the same id is left alone.
             let canceled = match self.read(headers, remote).await {

@@ -25,9 +25,10 @@ enum Opening {
 pub(super) async fn run(upstream: &Upstream, turn: Turn) -> AgentResult {
     let saved: Remote =
         turn.checkpoint().cloned().map(serde_json::from_value).transpose()?.unwrap_or_default();
-    let (mut remote, headers) =
-        (saved.clone(), translate::headers(&turn, upstream.settings.headers.clone()));
-    let (is_continued, is_rerun) = (!remote.task_id.is_empty(), turn.attempt() > 1);
+    let mut remote = saved.clone();
+    let headers = translate::headers(&turn, upstream.settings.headers.clone());
+    let is_continued = !remote.task_id.is_empty();
+    let is_rerun = turn.attempt() > 1;
     if is_continued && is_rerun {
         let last_message = turn.task().and_then(|task| task.history.last());
         if last_message.is_some_and(|message| message.role() == Role::Agent) {
@@ -146,7 +147,8 @@ async fn send_through_outage(
     headers: &HeaderMap,
     request: &SendMessageRequest,
 ) -> Result<Result<Opening, UpstreamError>, Stopped> {
-    let (began, mut backoff) = (Instant::now(), remote::backoff());
+    let began = Instant::now();
+    let mut backoff = remote::backoff();
     loop {
         match send(upstream, turn, headers.clone(), request.clone()).await {
             Ok(opening) => return opening.map(Ok),

@@ -51,7 +51,8 @@ impl TaskCopy {
     }
 
     fn put_artifact(&mut self, update: TaskArtifactUpdateEvent) {
-        let (artifact, artifacts) = (update.artifact.unwrap_or_default(), &mut self.task.artifacts);
+        let artifact = update.artifact.unwrap_or_default();
+        let artifacts = &mut self.task.artifacts;
         match self.places.get(&artifact.artifact_id).and_then(|at| artifacts.get_mut(*at)) {
             Some(known) if update.append => {
                 known.parts.extend(artifact.parts);

@@ -51,8 +51,9 @@ pub(super) fn await_child(
         return Err(format!("the worker awaits more than {MAX_AWAITS} children at once").into());
     }
     assignment.lend();
-    let (worker, turn, settled) =
-        (assignment.worker.clone(), assignment.id, task.await_child(&key));
+    let worker = assignment.worker.clone();
+    let turn = assignment.id;
+    let settled = task.await_child(&key);
     awaits.spawn(async move {
         // If the turn is stopped instead, the worker is told that.
         if let Ok(task) = settled.await {

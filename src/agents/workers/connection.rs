@@ -91,10 +91,12 @@ pub(super) fn open(
         server_version: env!("CARGO_PKG_VERSION").into(),
     };
     let welcome = FromServer { welcome: Some(welcome), ..Default::default() };
-    let (tenant, name) = (&*context.tenant, &*worker.name);
+    let tenant = &*context.tenant;
+    let name = &*worker.name;
     let span = tracing::info_span!(parent: None, "worker", tenant, name);
     span.in_scope(|| tracing::info!(slots = hello.slots, "a worker has connected"));
-    let (mut heard, mut hold_until) = (worker.last_heard.subscribe(), Instant::now());
+    let mut heard = worker.last_heard.subscribe();
+    let mut hold_until = Instant::now();
     let membership = pool.join(worker, hello.slots as usize, hello.card.unwrap_or_default());
     // This is spawned, since the stream is not polled while a frozen worker reads nothing.
     let served = tokio::spawn(serve(membership, messages, revoked, silent).instrument(span));
@@ -146,7 +148,8 @@ async fn serve(
     revoked: Revoked,
     silent: CancellationToken,
 ) -> Result<(), Status> {
-    let (worker, context) = (&membership.worker, &membership.pool.context);
+    let worker = &membership.worker;
+    let context = &membership.pool.context;
     let leaving = CancellationToken::new();
     let drain = async {
         let revoked = async {
@@ -240,7 +243,8 @@ impl Worker {
                     Err(_) => {}
                 }
             };
-            let (share, turns) = (Arc::new(share.ok()?), self.turns.lock());
+            let share = Arc::new(share.ok()?);
+            let turns = self.turns.lock();
             for report in batch.reports {
                 // A turn that is over takes no more reports.
                 if let Some(turn) = turns.get(&report.turn) {
@@ -273,7 +277,8 @@ impl Worker {
     /// Waits until the worker shows that it is alive now. Returns false if it is lost instead.
     pub(super) async fn confirm(&self) -> bool {
         if self.last_heard.borrow().elapsed() > RECENTLY {
-            let (ping, mut pongs) = (self.ping(), self.last_pong.subscribe());
+            let ping = self.ping();
+            let mut pongs = self.last_pong.subscribe();
             drop(self.lost.run_until_cancelled(pongs.wait_for(|pong| *pong >= ping)).await);
         }
         !self.lost.is_cancelled()

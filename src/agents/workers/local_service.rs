@@ -45,7 +45,8 @@ impl LocalService {
     pub(super) async fn serve(self: Arc<Self>, listener: TcpListener) -> Infallible {
         let service =
             service_fn(move |request| self.clone().handle(request).map(Ok::<_, Infallible>));
-        let (mut connections, mut backoff) = (JoinSet::new(), Backoff::short());
+        let mut connections = JoinSet::new();
+        let mut backoff = Backoff::short();
         loop {
             // A brief lack of file descriptors must not end a worker that is already connected.
             let Ok((socket, _)) = listener.accept().await else {
@@ -75,8 +76,9 @@ impl LocalService {
 
     /// Adds a worker to the pool, once it is enabled.
     fn connect(&self, worker: NewWorker) -> Result<BoxStream<FromServer>, Status> {
-        let (pool, tracked, silent) =
-            (self.pool.clone(), self.streams.token(), self.silent.clone());
+        let pool = self.pool.clone();
+        let tracked = self.streams.token();
+        let silent = self.silent.clone();
         let LocalControl { enabled, retired } = self.control.clone();
         let open = move || {
             if retired.is_cancelled() {

@@ -141,8 +141,10 @@ impl Pool {
             affinity[0].clear();
         }
         affinity[0].insert(conversation, member.id);
-        (*last_id, member.running) = (*last_id + 1, member.running + 1);
-        let (id, worker) = (*last_id, member.worker.clone());
+        *last_id = *last_id + 1;
+        member.running = member.running + 1;
+        let id = *last_id;
+        let worker = member.worker.clone();
         Some(Assignment { pool: self, id, reports: worker.add_turn(id), worker, is_lender: false })
     }
 

@@ -38,7 +38,8 @@ async fn look_up(turn: &Incoming, query: Query) -> Result<Answer, BoxError> {
             return Ok(Answer { children, ..Answer::default() });
         }
         Some(Subject::History(limit)) => {
-            let (id, context_id) = (turn.task_id().into(), turn.context_id().into());
+            let id = turn.task_id().into();
+            let context_id = turn.context_id().into();
             let task = turn.task().cloned().unwrap_or(Task { id, context_id, ..Task::default() });
             vec![Task { history: turn.history(limit as usize).await?, ..task }]
         }

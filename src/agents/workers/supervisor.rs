@@ -43,7 +43,8 @@ pub(super) async fn start(
     processes: usize,
     control: LocalControl,
 ) -> Result<JoinSet<()>, SetupError> {
-    let (mut supervisors, mut first_runs) = (JoinSet::new(), Vec::new());
+    let mut supervisors = JoinSet::new();
+    let mut first_runs = Vec::new();
     let tenant = &*pool.context.tenant;
     if processes == 0 {
         tracing::info!(tenant, "messages will wait until a worker connects");
@@ -88,11 +89,13 @@ struct Supervisor {
 impl Supervisor {
     async fn run(self) {
         let new_backoff = || Backoff::new(RESTART_PAUSES[0], RESTART_PAUSES[1]);
-        let (draining, mut backoff) = (&self.pool.context.draining, new_backoff());
+        let draining = &self.pool.context.draining;
+        let mut backoff = new_backoff();
         let retired = &self.control.retired;
         let is_over = || draining.is_cancelled() || retired.is_cancelled();
         while !is_over() {
-            let (began, last_lines) = (Instant::now(), Mutex::default());
+            let began = Instant::now();
+            let last_lines = Mutex::default();
             let ending = self
                 .run_process(&last_lines)
                 .await
@@ -118,10 +121,10 @@ impl Supervisor {
 
     /// Runs one process to its end, and says how it ended.
     async fn run_process(&self, last_lines: &Mutex<VecDeque<String>>) -> io::Result<String> {
-        let (context, listener) =
-            (&self.pool.context, TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?);
-        let (url, key) =
-            (format!("http://{}", listener.local_addr()?), Uuid::new_v4().simple().to_string());
+        let context = &self.pool.context;
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+        let url = format!("http://{}", listener.local_addr()?);
+        let key = Uuid::new_v4().simple().to_string();
         let variables = [
             ("A2AD_URL", &*url),
             ("A2AD_KEY", &key),
@@ -144,7 +147,8 @@ impl Supervisor {
                 }
             }
         };
-        let (silent, streams) = (CancellationToken::new(), TaskTracker::new());
+        let silent = CancellationToken::new();
+        let streams = TaskTracker::new();
         let drained = async {
             self.control.retired.cancelled().await;
             streams.close();
@@ -179,7 +183,8 @@ impl Supervisor {
                 for_each_line(stderr, log("stderr"), |_| ())
             )
         };
-        let (mut life, mut output) = (pin!(life), pin!(output));
+        let mut life = pin!(life);
+        let mut output = pin!(output);
         tokio::select! {
             ending = &mut life => {
                 // A process that has escaped the watchdog could keep the pipes open for ever.

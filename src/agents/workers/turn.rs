@@ -184,7 +184,8 @@ async fn apply_reports(assignment: &mut Assignment<'_>, turn: Turn) -> AgentResu
             checked => break checked,
         }
     };
-    let (mut forwarder, mut awaits) = (EventForwarder::new(turn.accept()), JoinSet::new());
+    let mut forwarder = EventForwarder::new(turn.accept());
+    let mut awaits = JoinSet::new();
     loop {
         let CheckedReport { mut checkpoint, event, command, refusal, action } = checked;
         if let Some(Refusal { code, text }) = refusal {

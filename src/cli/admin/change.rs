@@ -91,12 +91,15 @@ impl Change {
             false => self.print(&response.results),
         };
 
-        let (results, total, done) = (response.results, count(ids.len(), "task"), self.past());
+        let results = response.results;
+        let total = count(ids.len(), "task");
+        let done = self.past();
         let failures: Vec<_> = results.iter().filter(|result| !result.error.is_empty()).collect();
         match (sent, failures.first()) {
             (Err(status), _) if results.is_empty() => Err(status.into()),
             (Err(status), _) => {
-                let (answered, cause) = (results.len(), client.explain(&status));
+                let answered = results.len();
+                let cause = client.explain(&status);
                 Err(format!("stopped after {answered} of {total}: {cause}").into())
             }
             (Ok(()), Some(TaskResult { id, error, .. })) => {
@@ -165,10 +168,8 @@ impl Change {
         ids: &[String],
         results: &mut Vec<TaskResult>,
     ) -> Result<(), Status> {
-        let (mut service, bar) = (
-            client.service(),
-            ProgressBar::new(ids.len() as u64).with_finish(ProgressFinish::AndClear),
-        );
+        let mut service = client.service();
+        let bar = ProgressBar::new(ids.len() as u64).with_finish(ProgressFinish::AndClear);
         for batch in ids.chunks(BATCH) {
             let request = ChangeTasksRequest { ids: batch.to_vec() };
             let response = match self {

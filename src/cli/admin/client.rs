@@ -61,7 +61,8 @@ impl Client {
 
     /// What went wrong and what to do about it.
     pub(super) fn explain(&self, status: &Status) -> String {
-        let (origin, message) = (&self.origin, status.message());
+        let origin = &self.origin;
+        let message = status.message();
         if let Some(cause) = status.source().map(root_cause) {
             let advice = if cause.contains("peer certificate") {
                 format!("use a name that its certificate has, and set {TLS_CA} to its authority")

@@ -90,11 +90,13 @@ pub(super) async fn read_pages(
     limit: usize,
     mut read: impl AsyncFnMut(u32, String) -> Result<(usize, String), Status>,
 ) -> Result<String, Status> {
-    let (mut left, mut token) = (if limit == 0 { usize::MAX } else { limit }, String::new());
+    let mut left = if limit == 0 { usize::MAX } else { limit };
+    let mut token = String::new();
     loop {
         let size = u32::try_from(left).unwrap_or(u32::MAX).min(LARGEST_PAGE);
         let (length, next) = read(size, token).await?;
-        (left, token) = (left.saturating_sub(length), next);
+        left = left.saturating_sub(length);
+        token = next;
         if left == 0 || token.is_empty() {
             return Ok(token);
         }

@@ -34,7 +34,8 @@ impl Command {
             (None, None) => return Err("say what to erase with --caller, --context or both".into()),
         };
         let purge = async |dry_run| {
-            let (caller, context_id) = (self.caller.clone(), self.context.clone());
+            let caller = self.caller.clone();
+            let context_id = self.context.clone();
             let request = PurgeRequest { caller, context_id, dry_run };
             client.service().purge(request).await.map(tonic::Response::into_inner)
         };

@@ -78,7 +78,8 @@ impl Watch<'_> {
             .without_max_times();
         let mut pauses = None;
         loop {
-            let (started, from) = (Instant::now(), self.sequence);
+            let started = Instant::now();
+            let from = self.sequence;
             let followed = self.follow().await;
             self.flush()?;
             let Err(error) = followed else { return Ok(()) };
@@ -165,7 +166,8 @@ fn overview(details: &TaskDetails) -> String {
 /// The cause, the children and the webhooks. Each is empty if the task has none.
 fn sections(task: &TaskDetails) -> [String; 3] {
     let child = |child: &Child| {
-        let (agent, state) = (words::agent(&child.agent), words::state(child.state()));
+        let agent = words::agent(&child.agent);
+        let state = words::state(child.state());
         [child.key.clone(), child.task_id.clone(), agent, state]
     };
     let children = table("  ", ["KEY", "TASK", "AGENT", "STATE"], task.children.iter().map(child));

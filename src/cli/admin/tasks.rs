@@ -70,7 +70,9 @@ async fn list(client: &Client, filter: Filter, limit: usize, json: bool) -> Resu
 }
 
 fn row(task: TaskSummary) -> [String; 7] {
-    let (state, activity) = (words::state(task.state()), words::activity(task.activity()));
-    let (agent, updated) = (words::agent(&task.agent), words::age(task.update_time));
+    let state = words::state(task.state());
+    let activity = words::activity(task.activity());
+    let agent = words::agent(&task.agent);
+    let updated = words::age(task.update_time);
     [task.id, state, activity, agent, task.caller, task.context_id, updated]
 }

@@ -129,7 +129,8 @@ impl Entry {
             Self::Status(line) => line,
             Self::Artifact(Chunks { id, name, count: chunks, bytes, preview }) => {
                 let name = if name.is_empty() { id } else { name };
-                let (chunks, size) = (count(chunks, "chunk"), words::size(bytes));
+                let chunks = count(chunks, "chunk");
+                let size = words::size(bytes);
                 line("", "artifact", &format!("{name:.80}: {chunks}, {size}\n{}", preview.finish()))
             }
         }
@@ -206,7 +207,8 @@ impl Preview {
 fn call(metadata: &Struct) -> Option<String> {
     metadata.to_json().as_object()?.iter().find_map(|(name, link)| {
         let key = name.strip_prefix(CHILD_KEY_PREFIX)?;
-        let (agent, task) = (words::agent(link["agent"].as_str()?), link["taskId"].as_str()?);
+        let agent = words::agent(link["agent"].as_str()?);
+        let task = link["taskId"].as_str()?;
         Some(format!("Called {agent} for {key}: {task}"))
     })
 }

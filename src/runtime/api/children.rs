@@ -63,7 +63,8 @@ impl TaskHandle {
         &self,
         key: &str,
     ) -> impl Future<Output = Result<Task, Stopped>> + Send + use<> {
-        let (attempt, key) = (self.attempt.clone(), key.to_owned());
+        let attempt = self.attempt.clone();
+        let key = key.to_owned();
         Box::pin(async move { attempt.await_child(&key).await })
     }
 

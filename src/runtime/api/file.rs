@@ -65,7 +65,8 @@ impl FileStream<'_> {
 
     /// Appends bytes, and waits while the store is behind.
     pub async fn write(&mut self, bytes: impl Into<Bytes>) -> Result<(), Stopped> {
-        let (mut bytes, most) = (bytes.into(), CHUNK_BYTES.min(self.task.size_limit().div_ceil(2)));
+        let mut bytes = bytes.into();
+        let most = CHUNK_BYTES.min(self.task.size_limit().div_ceil(2));
         while !bytes.is_empty() {
             self.send(bytes.split_to(most.min(bytes.len())), false).await?;
         }

@@ -119,7 +119,8 @@ impl Incoming {
     }
 
     pub(crate) async fn memory_text(&self) -> Result<Option<JsonText>, Stopped> {
-        let (turn, context) = (&self.attempt.turn, self.context_id());
+        let turn = &self.attempt.turn;
+        let context = self.context_id();
         // A context that this very message has begun has no past.
         if self.task().is_none() && is_named_after(context, turn.writer.id) {
             return Ok(None);

@@ -97,7 +97,8 @@ impl Incoming {
 
     /// The tasks that the message refers to, in its order. Unknown ones are left out.
     pub async fn referenced_tasks(&self) -> Result<Vec<Task>, BoxError> {
-        let (ids, mut seen) = (self.message().reference_task_ids.iter(), HashSet::new());
+        let ids = self.message().reference_task_ids.iter();
+        let mut seen = HashSet::new();
         let ids = Vec::from_iter(ids.map(String::as_str).filter(|id| seen.insert(*id)));
         Ok(self.tasks(&ids, &View::default()).await?)
     }
@@ -138,7 +139,8 @@ impl Incoming {
             writer.flushed().await;
         }
         let read = || async {
-            let (mut tasks, mut reserved) = (Vec::new(), self.attempt.reserve());
+            let mut tasks = Vec::new();
+            let mut reserved = self.attempt.reserve();
             for id in ids {
                 if let Some(head) = self.head(id).await? {
                     tasks.extend(found(
@@ -157,20 +159,20 @@ impl Incoming {
         view: &View,
         limit: usize,
     ) -> Result<(Vec<Task>, Reservation)> {
-        let (reader, writer) = (self.reader(), &self.attempt.turn.writer);
+        let reader = self.reader();
+        let writer = &self.attempt.turn.writer;
         let context_id = Some(self.context_id().to_owned());
         let filter = Filter { scope: writer.scope.clone(), context_id, state: None, since: None };
-        let (mut tasks, mut reserved) = (Vec::new(), self.attempt.reserve());
+        let mut tasks = Vec::new();
+        let mut reserved = self.attempt.reserve();
         let mut place = Some(ListPosition::START);
         while let Some(after) = place.filter(|_| tasks.len() < limit) {
             let heads = reader.store.page(&filter, after, PAGE).await?;
             place = heads.get(PAGE as usize - 1).map(ListPosition::of);
             let mut ahead = reader.read_ahead(&heads[..heads.len().min(limit)], true).await?;
             for head in heads.iter().filter(|head| head.id != writer.id) {
-                let (read, held) = (
-                    Read { rows: ahead.remove(&head.id), ..Read::of(head, view) },
-                    reserved.bytes(),
-                );
+                let read = Read { rows: ahead.remove(&head.id), ..Read::of(head, view) };
+                let held = reserved.bytes();
                 match reader.decoded(read, &mut reserved).await {
                     // A damaged task must not fail the other tasks of its context.
                     Err(error) if matches!(error.kind, Kind::TaskNotFound | Kind::Damaged) => {}
@@ -213,7 +215,8 @@ async fn with_retries<T, F>(
 where
     F: Future<Output = Result<T>>,
 {
-    let (mut waiting_since, mut backoff) = (Instant::now(), Backoff::short());
+    let mut waiting_since = Instant::now();
+    let mut backoff = Backoff::short();
     loop {
         match Box::pin(look_up()).await {
             result if is_stopped() => return result,

@@ -141,7 +141,9 @@ impl LogWriter {
     }
 
     fn next_batch(&self) -> Option<(Batch, Vec<InFlight>)> {
-        let (mut writes, mut in_flight, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let mut writes = Vec::new();
+        let mut in_flight = Vec::new();
+        let mut bytes = 0;
         // The queue is taken at once, since a writer that writes meanwhile joins it again, and a
         // batch may hold only one write for each task.
         let (mut writers, cursors) = self.queue.take();
@@ -164,7 +166,8 @@ impl LogWriter {
 
     /// Commits a batch through transient errors, and returns the tasks whose writes lost a race.
     async fn commit(&self, batch: &Batch, retry_limit: Duration) -> StoreResult<Vec<Uuid>> {
-        let (started, mut retrying) = (Instant::now(), None);
+        let started = Instant::now();
+        let mut retrying = None;
         loop {
             let cause = match catch_panic(self.store.commit(batch)).await {
                 Ok(Ok(lost)) => {
@@ -244,7 +247,9 @@ impl LogWriter {
         in_flight: InFlight,
         cause: StoreError,
     ) {
-        (head.at.state, head.at.seq, head.owner) = (TaskState::Failed, head.at.seq + 1, None);
+        head.at.state = TaskState::Failed;
+        head.at.seq = head.at.seq + 1;
+        head.owner = None;
         self.followers.fail(head.id, Error::damaged(cause));
         let failed = self.store.commit(&Write::of_head(head, base).into()).await;
         let failed =
@@ -275,7 +280,8 @@ impl LogWriter {
 /// Runs `work` where it may block, so that one commit follows another without waiting for a turn
 /// on the runtime's busy threads. Dropping this future drops `work` when it next waits.
 async fn on_own_thread(work: impl Future<Output = ()> + Send + 'static) {
-    let (runtime, dropped) = (Handle::current(), CancellationToken::new());
+    let runtime = Handle::current();
+    let dropped = CancellationToken::new();
     let _guard = dropped.clone().drop_guard();
     let thread = spawn_blocking(move || runtime.block_on(dropped.run_until_cancelled(work)));
     if let Err(cause) = thread.await {

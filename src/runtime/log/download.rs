@@ -74,8 +74,8 @@ impl LogReader {
         if !selection.is_whole() {
             let mut reserved = self.budget.open(&head.scope.caller);
             reserved.resize(self.scan_bytes(head.at.size), MemoryWait::Brief).await?;
-            let (mut picker, scan) =
-                (PartFinder::new(&selection), Scan::new(&head, first_seq - 1, last_seq, true));
+            let mut picker = PartFinder::new(&selection);
+            let scan = Scan::new(&head, first_seq - 1, last_seq, true);
             {
                 let measure = pin!(self.scan(scan, |_, event| picker.pick(event, drop)));
                 offload_if(head.at.size as usize > HEAVY_BYTES, measure).await?;
@@ -104,7 +104,8 @@ impl Download {
         let is_heavy = head.at.size as usize > HEAVY_BYTES && !content.is_file();
         async_stream::try_stream! {
             let mut reserved = reader.budget.open(&head.scope.caller);
-            let (mut picker, mut scan) = (PartFinder::new(&selection), Scan::new(&head, first - 1, last, true));
+            let mut picker = PartFinder::new(&selection);
+            let mut scan = Scan::new(&head, first - 1, last, true);
             while offset < range.end && !scan.is_done() {
                 reserved.force(0);
                 reserved.resize(reader.scan_bytes(head.at.size), MemoryWait::Unlimited).await?;

@@ -51,7 +51,8 @@ impl Followers {
 impl Follower {
     /// Goes on after event `cursor`, in a log that has `known` events.
     pub(crate) fn seek(&mut self, cursor: i64, known: i64) {
-        (self.cursor, self.known) = (cursor, known);
+        self.cursor = cursor;
+        self.known = known;
         self.followers.record_seen(self.task, known);
     }
 
@@ -149,7 +150,8 @@ impl Follower {
     }
 
     async fn read_through_outage(&self) -> Result<Vec<Run>> {
-        let (reader, mut backoff) = (&self.followers.reader, Backoff::short());
+        let reader = &self.followers.reader;
+        let mut backoff = Backoff::short();
         let has_next =
             |runs: &[Run]| runs.first().is_some_and(|it| it.get(self.cursor + 1).is_some());
         loop {

@@ -76,7 +76,8 @@ impl Followers {
     pub(super) fn publish(&self, task: Uuid, run: Run) {
         let open = |feed: &Feed| self.reader.budget.open(&feed.caller);
         let Some(mut reserved) = self.advance(task, 0, open) else { return };
-        let (seq, size) = (run.last(), run.events.iter().map(Event::size).sum());
+        let seq = run.last();
+        let size = run.events.iter().map(Event::size).sum();
         let fits = reserved.try_resize(size).is_ok();
         let run = fits.then(|| Arc::new(SharedRun { run, _reserved: reserved }));
         self.send(task, Notice { seq, run, error: None });

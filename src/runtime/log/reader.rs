@@ -156,8 +156,8 @@ impl LogReader {
         task: Uuid,
     ) -> Result<(Arc<TurnRequest>, Reservation)> {
         let stored = self.store.note(task, Note::TurnRequest).await?;
-        let (stored, mut reserved) =
-            (stored.ok_or_else(Error::task_not_found)?, self.budget.open(&scope.caller));
+        let stored = stored.ok_or_else(Error::task_not_found)?;
+        let mut reserved = self.budget.open(&scope.caller);
         let decode = || {
             let stored = Subject::Note(task, Note::TurnRequest).checked(&stored)?;
             let weight = Weight::of_protobuf(Shape::TurnRequest, stored);
@@ -206,7 +206,8 @@ impl Scan {
             if !follows || !(*after + 1..=*until).contains(&run.last()) || run.events.is_empty() {
                 return Ok(false);
             }
-            let (passed, last) = (std::mem::replace(after, run.last()), self.last);
+            let passed = std::mem::replace(after, run.last());
+            let last = self.last;
             let mut events = (run.first..=last).zip(run.events).filter(|(seq, _)| *seq > passed);
             events.try_for_each(|(seq, event)| each(seq, event))?;
             if *after >= last {

@@ -69,7 +69,8 @@ impl TaskWriter {
         scope: Scope,
         context_id: String,
     ) -> Arc<Self> {
-        let (at, version) = (Position::default(), Version::random());
+        let at = Position::default();
+        let version = Version::random();
         let head = Head { id, scope, context_id, at, attempt: 0, owner: None, version };
         Self::at(log, head, TurnState::New, None)
     }
@@ -141,7 +142,8 @@ impl TaskWriter {
     }
 
     fn transition(&self, task: &mut PendingTask, input: Input) -> Result<bool, Refused> {
-        let (at, mut abandoned) = (task.progress.at, false);
+        let at = task.progress.at;
+        let mut abandoned = false;
         let (turn, effects) = task.turn.next(at, input).ok_or(Refused::NotAllowed)?;
         task.progress.attempt = turn.attempts().unwrap_or(task.attempts);
         for effect in effects {
@@ -192,7 +194,8 @@ impl TaskWriter {
                 Effect::UncountAttempt => task.attempts = task.attempts.saturating_sub(1),
                 Effect::LogFailure(reason) => tracing::warn!(reason, "the task failed"),
                 Effect::LogEnding(how) => {
-                    let (context, caller) = (&*task.progress.context_id, &*self.scope.caller);
+                    let context = &*task.progress.context_id;
+                    let caller = &*self.scope.caller;
                     tracing::info!(parent: None, task = %self.id, context, caller, "{how}");
                 }
                 Effect::Abandon => abandoned = true,
@@ -303,7 +306,8 @@ impl TaskWriter {
         let mut pending = task.pending.take()?;
         pending.wait.take_if(|_| task.turn != TurnState::Parked);
         self.log.queue.shrink(std::mem::take(&mut task.counted_bytes));
-        (task.in_queue, task.corked) = (false, false);
+        task.in_queue = false;
+        task.corked = false;
         let head = Head {
             id: self.id,
             scope: self.scope.clone(),
@@ -346,7 +350,8 @@ impl TaskWriter {
         // Every state allows this input.
         let _ = self.transition(task, Input::WriteLost(reason));
         self.log.queue.shrink(std::mem::take(&mut task.counted_bytes));
-        (task.aborted, task.pending) = (true, None);
+        task.aborted = true;
+        task.pending = None;
         self.log.unregister(self);
         self.log.request_rescan();
         self.changed.notify_waiters();

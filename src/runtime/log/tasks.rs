@@ -71,7 +71,8 @@ impl LogReader {
         {
             return offload_if(size > SHORT_LOG_BYTES, Box::pin(self.indexed_task(read))).await;
         }
-        let (mut fold, mut reserved) = (TaskFold::default(), self.budget.open(&head.scope.caller));
+        let mut fold = TaskFold::default();
+        let mut reserved = self.budget.open(&head.scope.caller);
         reserved.resize(2 * size.max(0) as usize, memory_wait).await?;
         let with_artifacts = view.artifacts != Artifacts::None;
         let scan = Scan::new(head, 0, seq, with_artifacts).starting_with(read.rows);
@@ -96,7 +97,8 @@ impl LogReader {
         let is_heavy = read.head.at.size > SHORT_LOG_BYTES;
         let decode = Box::pin(async {
             let mut packed = self.task(read).await?;
-            let (held, size) = (reserved.bytes(), packed.decoded_size());
+            let held = reserved.bytes();
+            let size = packed.decoded_size();
             // The largest task can be handed over too, though only while little else is held.
             let most = (held + size).max(self.budget.largest_estimate());
             reserved.absorb(packed.reserved.split_off(usize::MAX));
@@ -137,7 +139,8 @@ impl LogReader {
 
     /// A task with only what its head holds, and this status message.
     pub(crate) fn placeholder(&self, head: &Head, said: Option<&str>) -> Result<PackedTask> {
-        let (id, context_id) = (head.id.to_string(), head.context_id.clone());
+        let id = head.id.to_string();
+        let context_id = head.context_id.clone();
         let message = said.map(|text| proto::Message {
             message_id: id.clone(),
             task_id: id.clone(),
@@ -152,8 +155,8 @@ impl LogReader {
 
     async fn indexed_task(&self, read: Read<'_>) -> Result<PackedTask> {
         let Read { head, seq, view, memory_wait, .. } = read;
-        let (mut reserved, least) =
-            (self.budget.open(&head.scope.caller), self.scan_bytes(head.at.size));
+        let mut reserved = self.budget.open(&head.scope.caller);
+        let least = self.scan_bytes(head.at.size);
         let mut need = least;
         // A reader that has to wait for memory first drops all that it has, and then starts over.
         let Plan { mut fold, spans, lacks_history, .. } = loop {
@@ -168,7 +171,8 @@ impl LogReader {
             }
         };
         if lacks_history {
-            let (statuses, mut events) = (&mut fold.statuses, 0_usize);
+            let statuses = &mut fold.statuses;
+            let mut events = 0_usize;
             *statuses = StatusIndex::default();
             let apply = |_, event| {
                 events += 1;
@@ -187,7 +191,8 @@ impl LogReader {
     }
 
     async fn plan(&self, head: &Head, seq: i64, view: &View) -> Result<Plan> {
-        let (mut fold, mut spans) = (TaskFold::default(), Vec::new());
+        let mut fold = TaskFold::default();
+        let mut spans = Vec::new();
         fold.statuses = self.status_index(head, seq).await?;
         fold.statuses.trim(view.history);
         let lacks_history = !fold.statuses.has_history(view.history);
@@ -199,7 +204,8 @@ impl LogReader {
         };
         fold.open_files = open_files;
         for entry in entries.into_iter().filter(|entry| view.shows(&entry.header)) {
-            let (span, stored) = ((entry.first_seq, entry.last_seq), entry.stored_bytes as usize);
+            let span = (entry.first_seq, entry.last_seq);
+            let stored = entry.stored_bytes as usize;
             bytes += ARTIFACT_OVERHEAD + entry.header.encoded_len();
             if fold.add_indexed(entry, view.inline_limit.as_ref()) {
                 bytes += stored;
@@ -245,7 +251,8 @@ impl LogReader {
     async fn update_artifact_index(&self, head: &Head, seq: i64) -> Result<ArtifactIndex> {
         let (stored, mut index): (_, ArtifactIndex) =
             self.load_index(head, seq, Note::ArtifactIndex).await?;
-        let (scan, mut places) = (Scan::new(head, stored.seq, seq, true), index.places());
+        let scan = Scan::new(head, stored.seq, seq, true);
+        let mut places = index.places();
         self.scan(scan, |seq, event| index.apply(&mut places, seq, event)).await?;
         self.store_index(head, seq, Note::ArtifactIndex, &stored, &index).await;
         Ok(index)
@@ -281,7 +288,8 @@ impl LogReader {
         old: &StoredIndex,
         index: &impl Message,
     ) {
-        let (log_size, is_writable) = (head.at.size, self.health.check_writable().is_ok());
+        let log_size = head.at.size;
+        let is_writable = self.health.check_writable().is_ok();
         let is_due = log_size - old.log_size >= REINDEX_BYTES.max(2 * index.encoded_len() as i64);
         if is_due && is_writable && seq == head.at.seq && log_size > SHORT_LOG_BYTES {
             let stored = StoredIndex { seq, log_size, index: index.encode_to_vec() };

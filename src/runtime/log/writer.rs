@@ -158,7 +158,8 @@ mod tests {
 
     #[test]
     fn stamps_rise_through_a_small_step_back_and_follow_a_large_one() {
-        let (now, year) = (1_800_000_000_000_000, 365 * 86_400_000_000);
+        let now = 1_800_000_000_000_000;
+        let year = 365 * 86_400_000_000;
         assert_eq!(next_stamp(now - 5, now), now);
         assert_eq!(next_stamp(now, now), now + 1);
         assert_eq!(next_stamp(now + 1_000_000, now), now + 1_000_001);

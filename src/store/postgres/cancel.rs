@@ -24,7 +24,8 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Asks the server to cancel the statement that a connection is running. The server does not say
 /// whether it did.
 pub(super) async fn cancel(connection: &Connection) {
-    let (endpoint, token) = (connection.endpoint.clone(), connection.client.cancel_token());
+    let endpoint = connection.endpoint.clone();
+    let token = connection.client.cancel_token();
     // This goes on if the caller stops waiting, since PgBouncer 1.18 exits if a request's socket
     // closes while it passes the request on.
     let request = tokio::spawn(async move {

@@ -40,7 +40,9 @@ pub(super) struct Connection {
 impl Endpoint {
     pub(super) fn all(address: &Address) -> Vec<Arc<Self>> {
         let all = address.config();
-        let (hosts, ips, ports) = (all.get_hosts(), all.get_hostaddrs(), all.get_ports());
+        let hosts = all.get_hosts();
+        let ips = all.get_hostaddrs();
+        let ports = all.get_ports();
         let endpoint = |(index, host): (usize, &Host)| {
             let mut config = without_hosts(&all);
             let port = *ports.get(index).or(ports.first()).unwrap_or(&5432);
@@ -63,7 +65,8 @@ impl Endpoint {
         on_unreplicated: impl Fn() + Send + 'static,
     ) -> StoreResult<Connection> {
         // The password is read anew too, since its file may have changed.
-        let (address, mut config) = (self.address.clone(), self.config.clone());
+        let address = self.address.clone();
+        let mut config = self.config.clone();
         spawn_blocking(move || address.config())
             .await?
             .get_password()
@@ -98,7 +101,8 @@ impl Endpoint {
         if settings.try_get(0)? {
             return Err("the database is read-only, as a standby is".into());
         }
-        let (endpoint, needs_overrides) = (self.clone(), settings.try_get(1)?);
+        let endpoint = self.clone();
+        let needs_overrides = settings.try_get(1)?;
         Ok(Connection { client, endpoint, needs_overrides, retired, _driver: driver })
     }
 

@@ -54,7 +54,8 @@ struct State {
 
 impl State {
     fn record(&mut self, incident: &'static str) {
-        (self.incidents, self.last_incident) = (self.incidents + 1, incident);
+        self.incidents = self.incidents + 1;
+        self.last_incident = incident;
     }
 
     fn reconnect(&mut self, incident: &'static str) {
@@ -129,7 +130,8 @@ impl Primary {
         };
         tracing::warn!(host = %self.hosts[found], "moving to another database host");
         let mut state = self.state.lock();
-        (state.host, state.timeline) = (found, timeline);
+        state.host = found;
+        state.timeline = timeline;
         state.reconnect("the database has moved to another host");
     }
 
@@ -196,8 +198,8 @@ async fn timeline_if_writable(host: &Arc<Endpoint>, limit: Duration) -> StoreRes
 /// Returns the first of the hosts that take writes and have the highest timeline, with that timeline.
 async fn newest_writable(hosts: &[Arc<Endpoint>], limit: Duration) -> StoreResult<(usize, i64)> {
     let ask = |index: usize| timeline_if_writable(&hosts[index], limit).map(move |it| (index, it));
-    let (mut tries, mut causes) =
-        (FuturesUnordered::from_iter((0..hosts.len()).map(ask)), Vec::new());
+    let mut tries = FuturesUnordered::from_iter((0..hosts.len()).map(ask));
+    let mut causes = Vec::new();
     let mut best = loop {
         match tries.next().await {
             Some((index, Ok(timeline))) => break (index, timeline),

@@ -40,8 +40,9 @@ impl Postgres {
     pub(super) async fn claim_unowned(&self, tenants: &[String]) -> StoreResult<OwnedWork> {
         let tasks = "SELECT * FROM a2ad_claim_tasks($1, $2, $3, $4)";
         let webhooks = "SELECT task, id, version FROM a2ad_claim_hooks($1, $2, $3)";
-        let (me, version, tenants) =
-            (self.replica.0, Version::random().0, column(tenants, String::as_str));
+        let me = self.replica.0;
+        let version = Version::random().0;
+        let tenants = column(tenants, String::as_str);
         let tasks = self.background.query(tasks, &[&me, &version, &CLAIM_LIMIT, &tenants]).await?;
         let webhooks = self.background.query(webhooks, &[&me, &version, &CLAIM_LIMIT]).await?;
         Ok(OwnedWork {
@@ -138,7 +139,8 @@ impl SharedStore for Postgres {
             &READ_ROWS,
             &(READ_BYTES as i64),
         ];
-        let (mut logs, mut bytes) = (Vec::<Vec<_>>::new(), 0);
+        let mut logs = Vec::<Vec<_>>::new();
+        let mut bytes = 0;
         // One large event may take longer to arrive than a poll is given.
         for row in self.background.query(sql, &values).await? {
             let (place, body): (i32, Vec<u8>) = (row.get(0), row.get(1));
@@ -154,7 +156,8 @@ impl SharedStore for Postgres {
 
     async fn take_queued(&self, tenant: &str, limit: i64) -> StoreResult<Vec<Head>> {
         let sql = "SELECT * FROM a2ad_take_queued($1, $2, $3, $4, $5)";
-        let (version, state) = (Version::random().0, TaskState::Submitted as i32);
+        let version = Version::random().0;
+        let state = TaskState::Submitted as i32;
         let values: [&dyn Value; _] =
             [&self.replica.0, &version, &limit.min(CLAIM_LIMIT), &tenant, &state];
         Ok(column(&self.background.query(sql, &values).await?, to_head))

@@ -39,7 +39,8 @@ impl StatusStore for Postgres {
             if let Some(agent) = row.get(0) {
                 backlog.parked.push((agent, row.get(1)));
             } else {
-                (backlog.webhook_events, backlog.webhook_failing_since) = (row.get(1), row.get(2));
+                backlog.webhook_events = row.get(1);
+                backlog.webhook_failing_since = row.get(2);
             }
         }
         Ok(backlog)

@@ -92,9 +92,11 @@ impl OpenFile {
     /// Locks the file, and makes it if it is missing. It refuses one that SQLite would misread.
     pub(super) fn open(path: &Path) -> StoreResult<Self> {
         let lock = LockFile::take(path)?;
-        let (path, log) = (lock.database(), with_suffix(lock.database(), "-wal"));
+        let path = lock.database();
+        let log = with_suffix(lock.database(), "-wal");
         let log_size = fs::metadata(&log).ok().map(|it| it.len());
-        let (has_log, log) = (log_size > Some(0), log.display());
+        let has_log = log_size > Some(0);
+        let log = log.display();
         if !path.try_exists()? {
             if has_log {
                 return Err(format!("it is gone, but its newest tasks are still in {log}; put it back, or delete that log to start with no tasks").into());
@@ -106,7 +108,8 @@ impl OpenFile {
             // Only the server's user may read it, since it holds tasks and webhook credentials.
             OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
         }
-        let (handle, last_run) = (File::open(path)?, lock.last_run());
+        let handle = File::open(path)?;
+        let last_run = lock.last_run();
         if handle.metadata()?.nlink() > 1 {
             return Err("it has another hard link, through which a second server could corrupt it; remove that link".into());
         }
@@ -259,7 +262,8 @@ impl LastCheck {
         }
         // A checkpoint may empty the log, or cut it to its limit. If anything else has emptied it,
         // SQLite goes on writing where it was, and leaves a hole in place of the header.
-        let (has_shrunk, mut header) = (size_change(&self.log_path, &mut self.log)? < 0, [0; 32]);
+        let has_shrunk = size_change(&self.log_path, &mut self.log)? < 0;
+        let mut header = [0; 32];
         if self.log_handle.read_exact_at(&mut header, 0).is_ok() {
             let is_same_log = std::mem::replace(&mut self.log_header, header) == header;
             if header == [0; 32] || is_same_log && has_shrunk && self.log.size < LOG_SIZE_LIMIT {

@@ -53,7 +53,9 @@ mod tests {
     #[test]
     fn an_id_is_a_uuid_v7_of_its_moment() {
         let millis = |id: Uuid| key(id) >> COUNTER_BITS;
-        let (before, id, after) = (Uuid::now_v7(), Keys::after(0).next_id(), Uuid::now_v7());
+        let before = Uuid::now_v7();
+        let id = Keys::after(0).next_id();
+        let after = Uuid::now_v7();
         assert_eq!((id.get_version_num(), id.get_variant()), (7, uuid::Variant::RFC4122));
         assert!((millis(before)..=millis(after)).contains(&millis(id)));
     }

@@ -61,7 +61,8 @@ mod tests {
     #[test]
     fn each_migration_is_applied_once_and_whole_or_not_at_all() {
         let mut connection = Connection::open_in_memory().unwrap();
-        let (first, second) = ("CREATE TABLE a (x)", "CREATE TABLE b (x)");
+        let first = "CREATE TABLE a (x)";
+        let second = "CREATE TABLE b (x)";
         migrate(&mut connection, &[first]).unwrap();
         migrate(&mut connection, &[first, second, "CREATE TABLE c (x); NONSENSE"]).unwrap_err();
         assert_eq!((format_of(&connection).unwrap(), &*tables(&connection)), (2, "a,b"));

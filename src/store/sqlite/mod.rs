@@ -193,7 +193,8 @@ impl Store for Sqlite {
     }
 
     async fn memory(&self, scope: &Scope, context_id: &str) -> StoreResult<Option<Vec<u8>>> {
-        let (scope, context_id) = (scope.clone(), context_id.to_owned());
+        let scope = scope.clone();
+        let context_id = context_id.to_owned();
         self.read_in_pool(move |db| read::memory(db, &scope, &context_id)).await
     }
 
@@ -262,7 +263,8 @@ impl Store for Sqlite {
     }
 
     async fn claim(&self, tenants: &[String]) -> StoreResult<OwnedWork> {
-        let (me, tenants) = (self.replica, serde_json::to_string(tenants)?);
+        let me = self.replica;
+        let tenants = serde_json::to_string(tenants)?;
         self.write(move |db| write::claim(db, me, &tenants)).await
     }
 
@@ -276,13 +278,15 @@ impl Store for Sqlite {
         let is_any_due = if query.busy.is_empty() {
             self.read_inline(|db| waits::is_any_due(db, query))?
         } else {
-            let (database, query) = (self.database.clone(), query.clone());
+            let database = self.database.clone();
+            let query = query.clone();
             spawn_blocking(move || database.read(|db| waits::is_any_due(db, &query))).await??
         };
         if !is_any_due {
             return Ok(DueWork::default());
         }
-        let (me, query) = (self.replica, query.clone());
+        let me = self.replica;
+        let query = query.clone();
         self.write(move |db| waits::take_due(db, me, &query)).await
     }
 

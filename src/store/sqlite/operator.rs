@@ -191,7 +191,8 @@ fn search_webhooks(
              ON f.task = h.task AND f.id = h.id AND seq > cursor WHERE {condition}"
         )
     };
-    let (failed, follows) = ("hook_failures f CROSS JOIN hooks h", "(h.task, h.id) > (?2, ?3)");
+    let failed = "hook_failures f CROSS JOIN hooks h";
+    let follows = "(h.task, h.id) > (?2, ?3)";
     let failing = select(failed, "(f.task, f.id) > (?2, ?3)");
     let (sql, of_task) = match which {
         Webhooks::OfTask(task) => {
@@ -211,7 +212,9 @@ fn search_webhooks(
         let webhook = to_webhook(row)?;
         let failure = match row.get(6)? {
             Some(seq) => {
-                let (attempts, since, error) = (row.get(7)?, row.get(8)?, row.get(9)?);
+                let attempts = row.get(7)?;
+                let since = row.get(8)?;
+                let error = row.get(9)?;
                 Some(WebhookFailure { seq, attempts, since, error })
             }
             None => None,

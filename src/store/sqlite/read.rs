@@ -215,7 +215,8 @@ pub(super) fn list(
     // A bare parameter as the limit would make SQLite plan the statement again on every call.
     let sql = format!("{} ORDER BY stamp DESC, key DESC LIMIT +?7", pages.join(" UNION ALL "));
     let Filter { scope, context_id, since, .. } = filter;
-    let (founder, since) = (context_id.as_deref().and_then(founder), since.unwrap_or(i64::MIN));
+    let founder = context_id.as_deref().and_then(founder);
+    let since = since.unwrap_or(i64::MIN);
     let values = params![scope, context_id, founder, since, place.stamp, key(place.id), limit * 2];
     // The statement's limit leaves room for damaged heads, and rows that are not taken cost nothing.
     heads_and_rows(db, &sql, values, limit, each)

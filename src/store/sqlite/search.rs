@@ -25,7 +25,8 @@ pub(super) fn search(
     }
     let states = comma_separated(&states(|state| search.states.contains(&state)));
     let context = search.context_id.as_deref();
-    let (founder, since) = (context.and_then(founder), search.since.unwrap_or(i64::MIN));
+    let founder = context.and_then(founder);
+    let since = search.since.unwrap_or(i64::MIN);
     let mut seek = db.prepare_cached(&next_in_range(search, &states))?;
     let ranges = ranges(db, search, &states)?;
     let mut next = |range: usize, stamp: i64, key: i64| {

@@ -11,13 +11,15 @@ use crate::store::*;
 
 /// Stores what a write that has won does to its own wait, to its parent's and to its children.
 pub(super) fn put(db: &Connection, write: &Write) -> Result<()> {
-    let (task, state) = (key(write.head.id), write.head.at.state);
+    let task = key(write.head.id);
+    let state = write.head.at.state;
     if write.wait.is_some() || !write.children.is_empty() {
         let sql =
             "INSERT INTO waits (task, tenant, working, awaited, until, caller) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
                    ON CONFLICT DO UPDATE SET working = working + ?3, awaited = ?4, until = ?5";
         let (awaited, until) = write.wait.map(|it| (it.children as i32, it.until)).unzip();
-        let (tenant, calls) = (&*write.head.scope.tenant, write.children.len() as i64);
+        let tenant = &*write.head.scope.tenant;
+        let calls = write.children.len() as i64;
         run(
             db,
             sql,
@@ -41,7 +43,8 @@ pub(super) fn put(db: &Connection, write: &Write) -> Result<()> {
                        has_news = has_news OR ?4, has_question = has_question OR ?5
                    WHERE task = (SELECT parent FROM children WHERE child = ?1)";
         let gained = |is: fn(TaskState) -> bool| i32::from(is(state)) - i32::from(is(before));
-        let (working, asking) = (-gained(TaskState::is_settled), gained(TaskState::is_interrupted));
+        let working = -gained(TaskState::is_settled);
+        let asking = gained(TaskState::is_interrupted);
         run(db, sql, params![task, working, asking, state.is_settled(), state.is_interrupted()])?;
     }
     if state.is_terminal()

@@ -35,7 +35,9 @@ impl<'a> CountChanges<'a> {
 
 /// Returns the tasks whose writes lost a race, and how many bytes of events and notes were stored.
 pub(super) fn commit(db: &Connection, batch: &Batch) -> Result<(Vec<Uuid>, usize)> {
-    let (mut lost, mut bytes, mut counts) = (Vec::new(), 0, CountChanges::default());
+    let mut lost = Vec::new();
+    let mut bytes = 0;
+    let mut counts = CountChanges::default();
     for write in &batch.writes {
         if let Some(stored) = put_task(db, write, &mut counts)? {
             bytes += stored;
@@ -105,7 +107,9 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
         return Ok(false);
     }
     let Head { id, scope, context_id, at, attempt, owner, version } = &write.head;
-    let (key, state, owner) = (key(*id), at.state as i32, owner.map(|owner| owner.0));
+    let key = key(*id);
+    let state = at.state as i32;
+    let owner = owner.map(|owner| owner.0);
     let (opening_seq, opening) = opening.map(|row| (row.seq, &row.body)).unzip();
     let checksum = checksum::of_head(&write.head);
     // SQLite rewrites each index whose columns a statement sets, and a chunk changes none of them.

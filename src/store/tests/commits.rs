@@ -30,11 +30,13 @@ async fn a_commit_is_read_back_whole_after_reopening(site: Site) {
         it.head.at = Position { state: Working, stamp: i64::MAX - 1, seq: 1, size: 1 << 40 };
         it.rows[0].body = (0..=255).collect();
     });
-    let (webhook, body) = (write.webhook.clone().unwrap(), write.rows[0].body.clone());
+    let webhook = write.webhook.clone().unwrap();
+    let body = write.rows[0].body.clone();
     let head = store.put(write).await;
     drop(store);
 
-    let (store, task) = (site.open().await, head.id);
+    let store = site.open().await;
+    let task = head.id;
     assert_eq!(store.head(task).await.unwrap(), Some(head));
     assert_eq!(store.read(whole(task)).await.unwrap().bodies, [body]);
     assert_eq!(store.note(task, Note::TurnRequest).await.unwrap().unwrap(), b"do a");
@@ -51,7 +53,8 @@ async fn a_stale_write_loses_whole_and_spares_its_batch(site: Site) {
 
     let stale = laden(advance(&old, Failed), "stale").with(|it| it.head.owner = None);
     let unknown = advance(&create(Working, 1).head, Failed);
-    let (gone, both) = (unknown.head.id, batch([stale, create(Completed, 1), unknown]));
+    let gone = unknown.head.id;
+    let both = batch([stale, create(Completed, 1), unknown]);
     let mut lost = store.commit(&both).await.unwrap();
     lost.sort();
     assert_eq!(lost, [old.id, gone]);
@@ -109,7 +112,8 @@ async fn of_racing_writes_exactly_one_wins(site: Site) {
     let forward = batch(heads.iter().map(|head| advance(head, Completed)));
     let backward = batch(heads.iter().rev().map(|head| advance(head, Canceled)));
     let (first, second) = tokio::join!(store.commit(&forward), store.commit(&backward));
-    let (first, second) = (first.unwrap(), second.unwrap());
+    let first = first.unwrap();
+    let second = second.unwrap();
     for head in &heads {
         assert_ne!(first.contains(&head.id), second.contains(&head.id));
         let winner = if first.contains(&head.id) { Canceled } else { Completed };

@@ -20,7 +20,8 @@ const FILL: &str = "
     INSERT INTO a2ad_counts VALUES ('', '', 3, 0, 20000), ('', '', 4, 0, 20000)";
 
 fn calls() -> Vec<String> {
-    let (id, last) = (format!("{:032}", 1), Uuid::max());
+    let id = format!("{:032}", 1);
+    let last = Uuid::max();
     let list = |filter| format!("a2ad_list('', '', {filter}, 99999, '{last}', 10)");
     let page = |filter, stamp| format!("a2ad_page('', '', {filter}, NULL, {stamp}, '{last}', 10)");
     let search = |context, stamp| {

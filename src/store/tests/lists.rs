@@ -27,7 +27,8 @@ async fn every_filter_pages_through_exactly_its_tasks(site: Site) {
         for context_id in [None, Some("talk".to_owned()), Some("unknown".to_owned())] {
             for state in [None, Some(Submitted), Some(AuthRequired)] {
                 for since in [None, Some(3), Some(7)] {
-                    let (scope, context_id) = (scope.clone(), context_id.clone());
+                    let scope = scope.clone();
+                    let context_id = context_id.clone();
                     check_pages(&*store, &Filter { scope, context_id, state, since }, &heads).await;
                 }
             }
@@ -38,7 +39,8 @@ async fn every_filter_pages_through_exactly_its_tasks(site: Site) {
 async fn a_context_has_its_founder_once_and_no_lookalike(site: Site) {
     let store = site.open().await;
     let founder = create(Working, 4).with(|it| it.head.context_id = new_context_id(it.head.id));
-    let (id, context) = (founder.head.id, founder.head.context_id.clone());
+    let id = founder.head.id;
+    let context = founder.head.context_id.clone();
     // All of these point at the founder's row.
     let contexts = [context.clone(), context.to_uppercase(), new_context_id(id), id.to_string()];
     let others = (0..40).map(|n| {
@@ -52,7 +54,8 @@ async fn a_context_has_its_founder_once_and_no_lookalike(site: Site) {
         for context in &contexts {
             for state in [None, Some(Working), Some(Failed), Some(Completed)] {
                 for since in [None, Some(5), Some(6)] {
-                    let (scope, context_id) = (scope.clone(), Some(context.clone()));
+                    let scope = scope.clone();
+                    let context_id = Some(context.clone());
                     check_pages(&*store, &Filter { scope, context_id, state, since }, &heads).await;
                 }
             }

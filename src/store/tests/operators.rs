@@ -141,7 +141,8 @@ async fn task_with_webhooks(store: &(dyn Store + 'static)) -> Head {
 
 async fn webhooks_are_paged_by_kind_and_only_failing_ones_are_retried(site: Site) {
     let store = site.open().await;
-    let (head, other) = (task_with_webhooks(&*store).await, task_with_webhooks(&*store).await);
+    let head = task_with_webhooks(&*store).await;
+    let other = task_with_webhooks(&*store).await;
     for (which, ids) in [
         (Webhooks::Unfinished, &["delivering", "failing", "given up"][..]),
         (Webhooks::Failing, &["failing", "given up"]),
@@ -204,7 +205,8 @@ async fn a_report_lasts_as_long_as_its_lease() {
     use std::time::Duration;
 
     let site = Site::postgres().await;
-    let (me, other) = (site.open().await, site.open().await);
+    let me = site.open().await;
+    let other = site.open().await;
     for store in [&me, &other] {
         store.shared().unwrap().renew(Duration::from_secs(3600)).await.unwrap();
     }

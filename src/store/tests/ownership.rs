@@ -24,7 +24,8 @@ async fn a_claim_takes_what_is_orphaned_and_fences_its_old_owner(site: Site) {
     store.put_webhook(webhook(waiting.id, "finished", 1, None)).await.unwrap();
     drop(store);
 
-    let (store, tenants) = (site.open().await, [String::new()]);
+    let store = site.open().await;
+    let tenants = [String::new()];
     let own = store.put(running(store.replica())).await;
     assert_eq!(ids(&store.owned().await.unwrap()), [own.id]);
     let work = store.claim(&tenants).await.unwrap();
@@ -57,7 +58,8 @@ async fn a_claim_leaves_tenants_that_it_does_not_serve(site: Site) {
 }
 
 async fn claims_are_bounded_and_together_take_everything(site: Site) {
-    let (store, limit) = (site.open().await, CLAIM_LIMIT as usize);
+    let store = site.open().await;
+    let limit = CLAIM_LIMIT as usize;
     let owners = [Replica(1), Replica(i64::MAX), Replica::random()];
     let task = |n: usize| {
         running(owners[n % 3])

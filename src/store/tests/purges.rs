@@ -22,7 +22,8 @@ fn task_of(caller: &str, text: &[u8]) -> Write {
         Row { seq: 1, only_artifacts: false, body: text.into() },
         Row { seq: 2, only_artifacts: true, body: text.into() },
     ];
-    (write.checkpoint, write.memory) = (Some(text.into()), Some(text.into()));
+    write.checkpoint = Some(text.into());
+    write.memory = Some(text.into());
     write.webhook = Some(Webhook { body: text.into(), ..webhook(write.head.id, "a", 0, None) });
     let key = write.head.id.to_string();
     write.with_dedupe_key(&key, 1)
@@ -122,7 +123,8 @@ async fn a_purge_leaves_no_row_of_its_caller_and_all_of_anothers(site: Site) {
 }
 
 async fn retention_removes_a_webhooks_failure(site: Site) {
-    let (store, write) = (site.open().await, task_of("alice", b"text"));
+    let store = site.open().await;
+    let write = task_of("alice", b"text");
     let key = write.webhook.clone().unwrap().key;
     store.put(write).await;
     store.fail(&key, 1, 1).await;

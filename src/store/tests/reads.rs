@@ -67,7 +67,8 @@ async fn a_log_reads_the_same_whatever_the_size_of_its_first_row(site: Site) {
 }
 
 async fn rows_read_back_the_same_however_well_they_pack(site: Site) {
-    let (store, mut random) = (site.open().await, StdRng::seed_from_u64(1));
+    let store = site.open().await;
+    let mut random = StdRng::seed_from_u64(1);
     for size in [0, 1, 3000, 3100, 70_000] {
         for highest in [0, 3, u8::MAX] {
             let body: Vec<_> = (0..size).map(|_| random.random_range(0..=highest)).collect();
@@ -124,7 +125,8 @@ async fn a_read_is_cut_by_size_but_always_gives_a_row(site: Site) {
 async fn cut_reads_of_many_small_rows_miss_nothing(site: Site) {
     let store = site.open().await;
     let rows = (1..=2500_i64).map(|seq| (seq, seq % 7 != 0, seq.to_be_bytes().into()));
-    let (mut range, mut seen) = (whole(store.put(logged(rows)).await.id), Vec::new());
+    let mut range = whole(store.put(logged(rows)).await.id);
+    let mut seen = Vec::new();
     loop {
         let Rows { bodies, cut } = store.read(range).await.unwrap();
         seen.extend(bodies.into_iter().map(|body| i64::from_be_bytes(body.try_into().unwrap())));
@@ -167,7 +169,8 @@ async fn a_read_of_many_logs_keeps_their_places_and_stops_at_its_size() {
         |sizes: [usize; 2]| logged([(1, false, vec![0; sizes[0]]), (2, true, vec![0; sizes[1]])]);
     let small = whole(store.put(log([1, 2])).await.id);
     let large = whole(store.put(log([READ_BYTES, 3])).await.id);
-    let (almost, gone) = (whole(store.put(log([READ_BYTES - 2, 1])).await.id), whole(Uuid::max()));
+    let almost = whole(store.put(log([READ_BYTES - 2, 1])).await.id);
+    let gone = whole(Uuid::max());
     for (ranges, expected) in [
         (vec![gone], vec![vec![]]),
         (vec![almost, small, small], vec![vec![READ_BYTES - 2, 1], vec![1, 2]]),

@@ -17,14 +17,16 @@ async fn heard(store: &dyn Store, also: &[Uuid]) -> Vec<(Uuid, i64, Option<Repli
 #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
 async fn work_is_safe_until_its_lease_runs_out_or_is_given_up() {
     let site = Site::postgres().await;
-    let (heir, tenants) = (site.open().await, [String::new()]);
+    let heir = site.open().await;
+    let tenants = [String::new()];
     let claimed = async || {
         let work = heir.claim(&tenants).await.unwrap();
         (work.tasks.len(), work.webhooks.len())
     };
     for leaves in [false, true] {
         let owner = site.open().await;
-        let (shared, write) = (owner.shared().unwrap(), running(owner.replica()));
+        let shared = owner.shared().unwrap();
+        let write = running(owner.replica());
         shared.renew(LONG).await.unwrap();
         let webhook = Some(webhook(write.head.id, "a", 0, write.head.owner));
         owner.put(Write { webhook, ..write }).await;
@@ -39,7 +41,8 @@ async fn work_is_safe_until_its_lease_runs_out_or_is_given_up() {
 #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
 async fn racing_claims_never_share_a_task() {
     let site = Site::postgres().await;
-    let (stores, tenants) = (join_all((0..4).map(|_| site.open())).await, [String::new()]);
+    let stores = join_all((0..4).map(|_| site.open())).await;
+    let tenants = [String::new()];
     for store in &stores {
         store.shared().unwrap().renew(LONG).await.unwrap();
     }
@@ -57,9 +60,11 @@ async fn racing_claims_never_share_a_task() {
 #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
 async fn the_poll_hears_each_kind_of_change_once() {
     let site = Site::postgres().await;
-    let (writer, reader) = (site.open().await, site.open().await);
+    let writer = site.open().await;
+    let reader = site.open().await;
     let head = writer.put(running(Replica::NOBODY)).await;
-    let (task, me) = (head.id, Some(writer.replica()));
+    let task = head.id;
+    let me = Some(writer.replica());
     assert_eq!(heard(&*reader, &[]).await, []);
 
     writer.put(advance(&head, Working)).await;
@@ -78,7 +83,8 @@ async fn the_poll_hears_each_kind_of_change_once() {
 #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
 async fn the_poll_hears_a_transaction_that_commits_after_later_ones() {
     let site = Site::postgres().await;
-    let (store, slow) = (site.open().await, site.connect().await);
+    let store = site.open().await;
+    let slow = site.connect().await;
     let heads = store.put_all([create(Working, 1), create(Working, 1)]).await;
     let touch = "BEGIN; UPDATE a2ad_tasks SET xid = pg_current_xact_id() WHERE id =";
     slow.batch_execute(&format!("{touch} '{}'", heads[0].id)).await.unwrap();
@@ -93,7 +99,8 @@ async fn the_poll_hears_a_transaction_that_commits_after_later_ones() {
 #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
 async fn seizing_fences_a_live_owner_and_leaves_an_ownerless_task_alone() {
     let site = Site::postgres().await;
-    let (owner, thief) = (site.open().await, site.open().await);
+    let owner = site.open().await;
+    let thief = site.open().await;
     owner.shared().unwrap().renew(LONG).await.unwrap();
     let heads = owner.put_all([running(owner.replica()), create(Completed, 1)]).await;
 

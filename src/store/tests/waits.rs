@@ -81,7 +81,8 @@ async fn a_wait_ends_once_and_a_repeated_commit_is_counted_once(site: Site) {
 async fn an_orphan_is_handed_out_again_until_it_has_ended(site: Site) {
     let store = site.open().await;
     let parent = store.put(with_children(create(Working, 1), &["a", "ended", "detached"])).await;
-    let (orphan, ended) = (store.child(&parent, "a").await, store.child(&parent, "ended").await);
+    let orphan = store.child(&parent, "a").await;
+    let ended = store.child(&parent, "ended").await;
     store.put_all([advance(&parent, Canceled), advance(&ended, Completed)]).await;
     for (now, count) in [(1, 1), (10, 0), (11, 1)] {
         assert_eq!(store.due_at(now).await.orphans, vec![orphan.clone(); count]);

@@ -16,7 +16,8 @@ on_each_back_end! {
 async fn hooks_are_listed_by_id_and_deleted_one_by_one(site: Site) {
     let store = site.open().await;
     let heads = store.put_all([create(Working, 1), create(Working, 1)]).await;
-    let (task, other) = (heads[0].id, webhook(heads[1].id, "a", 0, None));
+    let task = heads[0].id;
+    let other = webhook(heads[1].id, "a", 0, None);
     // Page tokens compare ids by their bytes.
     let [upper, lower, accent] =
         ["B", "a", "é"].map(|id| webhook(task, id, 1, Some(store.replica())));
@@ -34,7 +35,8 @@ async fn hooks_are_listed_by_id_and_deleted_one_by_one(site: Site) {
 
 async fn a_cursor_moves_only_forward_and_only_for_its_version(site: Site) {
     let store = site.open().await;
-    let (task, me) = (store.put(create(Working, 1)).await.id, Some(store.replica()));
+    let task = store.put(create(Working, 1)).await.id;
+    let me = Some(store.replica());
     let webhook = webhook(task, "a", 1, me);
     store.put_webhook(webhook.clone()).await.unwrap();
     let stale = WebhookKey { version: Version::random(), ..webhook.key.clone() };

@@ -117,9 +117,11 @@ impl Model {
 fn any_sequence_of_inputs_keeps_the_turn_and_its_task_in_step() {
     let mut transitions = HashSet::new();
     for seed in 0..3000 {
-        let (mut rng, mut model) = (StdRng::seed_from_u64(seed), Model::after([]));
+        let mut rng = StdRng::seed_from_u64(seed);
+        let mut model = Model::after([]);
         for _ in 0..40 {
-            let (before, was_at) = (model.turn.clone(), model.progress.at);
+            let before = model.turn.clone();
+            let was_at = model.progress.at;
             let input = any_input(&mut rng, was_at);
             let from_agent = matches!(
                 input,
@@ -132,7 +134,8 @@ fn any_sequence_of_inputs_keeps_the_turn_and_its_task_in_step() {
             if !model.apply(input) {
                 continue;
             }
-            let (turn, at) = (&model.turn, model.progress.at);
+            let turn = &model.turn;
+            let at = model.progress.at;
             transitions.insert((discriminant(&before), discriminant(turn)));
             let agent_runs =
                 matches!(before, TurnState::Undecided { .. } | TurnState::Running { .. });
@@ -178,7 +181,8 @@ fn any_sequence_of_inputs_keeps_the_turn_and_its_task_in_step() {
 
 #[test]
 fn of_a_cancel_and_a_completion_the_first_wins() {
-    let (cancel, complete) = (|| Input::Cancel, || status(TaskState::Completed, false));
+    let cancel = || Input::Cancel;
+    let complete = || status(TaskState::Completed, false);
     for (first, second, state, reason) in [
         (cancel(), complete(), TaskState::Canceled, StopReason::Canceled),
         (complete(), cancel(), TaskState::Completed, StopReason::Ended),

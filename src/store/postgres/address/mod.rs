@@ -146,7 +146,8 @@ fn in_home(path: &str) -> Option<PathBuf> {
 
 impl fmt::Display for Address {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ((host, port), dbname) = (self.first_server(), self.config.get_dbname());
+        let (host, port) = self.first_server();
+        let dbname = self.config.get_dbname();
         write!(formatter, "postgres://{host}:{port}/{}", dbname.unwrap_or_default())
     }
 }

@@ -31,7 +31,8 @@ fn find(text: &[u8], wanted: [&str; 4]) -> Option<Vec<u8>> {
 
 /// A field without its escapes, and what follows its colon if it has one.
 fn first_field(line: &[u8]) -> (Vec<u8>, Option<&[u8]>) {
-    let (mut field, mut bytes) = (Vec::new(), line.iter());
+    let mut field = Vec::new();
+    let mut bytes = line.iter();
     while let Some(byte) = bytes.next() {
         match byte {
             b':' => return (field, Some(bytes.as_slice())),

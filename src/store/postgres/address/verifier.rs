@@ -167,7 +167,8 @@ fn check_dates(fields: &TbsCertificate, now: UnixTime) -> Result<(), Error> {
 /// Whether the host is named in a way that only libpq accepts: as an address written in a DNS name,
 /// or in the common name of a certificate that has no alternative name of the host's kind.
 fn is_legacy_name(fields: &TbsCertificate, name: &ServerName<'_>) -> bool {
-    let (host, is_address) = (name.to_str(), matches!(name, ServerName::IpAddress(_)));
+    let host = name.to_str();
+    let is_address = matches!(name, ServerName::IpAddress(_));
     let is_host = |pattern: &[u8]| {
         let (pattern, host) = match (pattern.strip_prefix(b"*."), host.split_once('.')) {
             (Some(domain), Some((_, rest))) if !is_address => (domain, rest),
