@@ -26,13 +26,8 @@
 mod admin;
 pub mod agents;
 mod auth;
-mod backoff;
-mod budget;
+mod basics;
 mod error;
-mod file;
-mod net;
-mod offload;
-mod outbound;
 pub mod proto;
 mod push;
 mod runtime;
@@ -40,19 +35,14 @@ mod server;
 mod service;
 mod status;
 mod store;
-mod supervise;
 mod task;
-mod text;
-mod trace;
 mod transport;
-mod verify;
-mod watched_files;
 
 pub use auth::Auth;
 pub use error::{BoxError, SetupError};
 pub use runtime::{
     Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome, Stopped,
-    TaskHandle, Turn,
+    TaskHandle, Turn, Verification,
 };
 #[cfg(feature = "tls")]
 pub use server::Tls;
@@ -62,4 +52,3 @@ pub use service::SigningKey;
 pub use store::Storage;
 pub use task::{StopReason, Wait, WokenBy};
 pub use transport::GrpcService;
-pub use verify::Verification;

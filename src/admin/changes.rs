@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use super::tasks::RETRY_KEY;
 use super::{Admin, LARGEST_PAGE, Operator, to_the_end};
-use crate::budget::MemoryWait;
+use crate::basics::budget::MemoryWait;
 use crate::error::{Error, Kind, Result};
 use crate::proto::admin::{ChangeTasksRequest, ChangeTasksResponse, TaskResult};
 use crate::proto::send_message_response::Payload as Answer;

@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use tokio::time::timeout;
 
 use super::diff;
-use crate::offload::HEAVY_BYTES;
+use crate::basics::offload::HEAVY_BYTES;
 use crate::proto::stream_response::Payload;
 use crate::proto::{JsonText, Message, Task, TaskState, TaskStatus, TaskStatusUpdateEvent, new_id};
 use crate::task::{Weight, check};

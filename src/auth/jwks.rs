@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use url::Url;
 
 use super::refusal::Warnings;
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
 use crate::error::{BoxError, SetupError, chain};
 
 /// How long a key that the issuer has withdrawn may still be accepted, while the issuer answers.
@@ -88,7 +88,7 @@ struct Shared {
 impl KeyCache {
     pub(super) fn new(source: Source) -> Result<Self, SetupError> {
         let (Source::Jwks(url) | Source::Discovery(url)) = &source;
-        let client = crate::outbound::client_for(url, |client| {
+        let client = crate::basics::outbound::client_for(url, |client| {
             client.timeout(REQUEST_TIMEOUT).redirect(Policy::custom(follow_redirect))
         })
         .map_err(|cause| SetupError::caused("cannot set up a client for the issuer", cause))?;

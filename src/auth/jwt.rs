@@ -10,11 +10,11 @@ use serde_json::Value as Json;
 use super::Verdict;
 use super::jwks::{KeyCache, Keys, Source};
 use super::refusal::Refusal;
+use crate::basics::net::parse_http_url;
+use crate::basics::watched_files::WatchedFiles;
 use crate::error::{BoxError, SetupError};
-use crate::net::parse_http_url;
 use crate::proto::OpenIdConnectSecurityScheme;
 use crate::proto::security_scheme::Scheme;
-use crate::watched_files::WatchedFiles;
 
 /// Google's tokens have either of these as their `iss`.
 const GOOGLE: [&str; 2] = ["https://accounts.google.com", "accounts.google.com"];

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
+use crate::basics::watched_files::WatchedFiles;
 use crate::error::{BoxError, SetupError};
-use crate::watched_files::WatchedFiles;
 
 pub(super) struct Keys(WatchedFiles<HashMap<Fingerprint, String>>);
 

@@ -5,8 +5,8 @@ use ipnet::IpNet;
 
 use super::refusal::Refusal;
 use super::{Peer, Verdict};
+use crate::basics::net::{in_ranges, parse_range};
 use crate::error::SetupError;
-use crate::net::{in_ranges, parse_range};
 
 const ENVOY: &str = "x-forwarded-client-cert";
 const LINKERD: &str = "l5d-client-id";

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-#[path = "../file.rs"]
-mod file;
+#[path = "../basics/pipe.rs"]
+mod pipe;
 
 pub(super) fn duration(text: &str) -> Result<Duration, String> {
     humantime::parse_duration(text.trim())
@@ -49,7 +49,7 @@ pub(super) fn read_text(path: &Path) -> Result<String, String> {
     if let Some(text) = PIPES.lock().get(path).filter(|_| is_pipe) {
         return Ok(text.clone());
     }
-    let text = file::read(path)
+    let text = pipe::read(path)
         .and_then(|bytes| std::io::read_to_string(&*bytes))
         .map_err(|cause| format!("cannot read {}: {cause}", path.display()))?;
     // TOML keeps a CR in a string of several lines, and a shell takes it for part of a command.

@@ -36,7 +36,7 @@ impl JsonText {
 
     /// The text of the value under `key` in `object`, which must be a valid JSON object.
     pub(crate) fn member_of(object: &[u8], key: &str) -> Option<String> {
-        let mut rest = crate::text::without_bom(object);
+        let mut rest = crate::basics::text_file::without_bom(object);
         loop {
             let (name, _) = next_value::<String>(&mut rest)?;
             let (IgnoredAny, value) = next_value(&mut rest)?;

@@ -29,7 +29,7 @@ impl From<ParseError> for serde_json::Error {
 }
 
 pub(crate) fn parse(text: &[u8]) -> Result<Json, ParseError> {
-    let text = crate::text::without_bom(text);
+    let text = crate::basics::text_file::without_bom(text);
     let mut parser = Parser { literals: Literals(text), numbers_passed: 0, loss: None };
     let mut source = serde_json::Deserializer::from_slice(text);
     let parsed = (&mut parser).deserialize(&mut source);

@@ -7,8 +7,8 @@ use ipnet::IpNet;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use url::{Host, Url};
 
+use crate::basics::net::{in_ranges, is_localhost, parse_http_url, parse_range};
 use crate::error::{Error, Result, SetupError};
-use crate::net::{in_ranges, is_localhost, parse_http_url, parse_range};
 
 #[derive(Default)]
 pub(crate) struct Allowlist {

@@ -61,7 +61,7 @@ impl WebhookDispatcher {
         let allowlist = self.allowlist.clone();
         // A proxy would look names up itself, and the allowlist would never see the addresses.
         let build = move || {
-            crate::outbound::client(|client| {
+            crate::basics::outbound::client(|client| {
                 client
                     .no_proxy()
                     .dns_resolver(allowlist::Resolver(allowlist.clone()))

@@ -11,15 +11,15 @@ use metrics::counter;
 use tracing::Instrument;
 
 use super::{WebhookDispatcher, credentials};
-use crate::backoff::Backoff;
-use crate::budget::{MemoryWait, Reservation};
+use crate::basics::backoff::Backoff;
+use crate::basics::budget::{MemoryWait, Reservation};
+use crate::basics::offload::{HEAVY_BYTES, compute_if, offload_if};
+use crate::basics::supervise::supervise;
 use crate::error::{BoxError, Error, Result, chain};
-use crate::offload::{HEAVY_BYTES, compute_if, offload_if};
 use crate::proto::v0_3::downgrade::Downgrade;
 use crate::proto::{TaskIds, TaskState};
 use crate::runtime::{Follower, QuotaPermit, Read, clock};
 use crate::store::{Cursor, Head, Webhook, WebhookFailure, WebhookKey};
-use crate::supervise::supervise;
 use crate::task::{Event, InlineLimit, View, WebhookConfig};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(250);

@@ -6,7 +6,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::capacity::Slot;
 use super::{AgentRunner, QuotaPermit};
-use crate::budget::{Reservation, SMALL};
+use crate::basics::budget::{Reservation, SMALL};
 use crate::error::{Error, Kind, Result};
 
 /// Permission to start a turn: its concurrency slot and its share of the caller's quota.

@@ -16,10 +16,10 @@ use super::api::Ending;
 use super::children::Children;
 use super::driver::TurnDriver;
 use super::{Incoming, Outcome, QuotaPermit, Refused, Staged, Stopped, Turn, clock};
-use crate::budget::Reservation;
+use crate::basics::budget::Reservation;
+use crate::basics::supervise::catch_panic;
 use crate::error::{Error, Kind, Result, chain};
 use crate::proto::{JsonText, Task};
-use crate::supervise::catch_panic;
 use crate::task::{Input, StopReason, TurnRequest, Wait, WokenBy, check};
 
 /// How long a stopped agent may take to tidy up before its future is dropped.

@@ -242,7 +242,7 @@ impl State {
         order.rotate_left(self.clients_went_last.into());
         let can_start = |it: &Source| self.lines[*it as usize].len > 0 && self.has_room(*it);
         let Some(source) = order.into_iter().find(can_start) else { return false };
-        self.held = self.held + 1;
+        self.held += 1;
         self.clients_went_last = source == Source::Client;
         // A turn that has stopped listening frees the slot when it is dropped.
         let _ = self.lines[source as usize].pop().map(|grant| grant.send(()));
@@ -262,7 +262,9 @@ impl Line {
 
     fn push(&mut self, caller: &Arc<str>, number: u64, grant: oneshot::Sender<()>) {
         let own = self.by_caller.entry(caller.clone()).or_default();
-        self.callers.extend(own.is_empty().then(|| caller.clone()));
+        if own.is_empty() {
+            self.callers.push_back(caller.clone());
+        }
         own.insert(number, (grant, Instant::now()));
         self.len += 1;
     }

@@ -14,6 +14,7 @@ use super::capacity::Loan;
 use super::driver::TurnDriver;
 use super::start::contended;
 use super::{AgentRunner, Call, Read, Staged, Stopped, parse_task_id};
+use crate::basics::trace::Trace;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{Message, Role, Task, TaskState, new_id};
 use crate::store::{ChildLink, Scope};
@@ -21,7 +22,6 @@ use crate::task::{
     Ancestry, CallRecord, Change, Input, Parent, PastCall, Status, StopReason, TurnRequest, View,
     check,
 };
-use crate::trace::Trace;
 
 /// How many ancestors a task may have.
 const MAX_DEPTH: u32 = 8;

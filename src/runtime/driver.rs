@@ -9,12 +9,12 @@ use super::admission::Admission;
 use super::attempt::{Attempt, PriorState};
 use super::capacity::Slot;
 use super::{AgentRunner, DAMAGED, Read, Refused, Staged, StopSignal, TaskWriter, WriteId};
-use crate::backoff::Backoff;
-use crate::budget::Reservation;
+use crate::basics::backoff::Backoff;
+use crate::basics::budget::Reservation;
+use crate::basics::offload::offload_if;
+use crate::basics::supervise::catch_panic;
 use crate::error::{Kind, Result};
-use crate::offload::offload_if;
 use crate::store::Head;
-use crate::supervise::catch_panic;
 use crate::task::{Artifacts, Input, StopReason, TurnRequest, TurnState, View, WokenBy};
 
 /// A turn that holds this much memory runs off the runtime's threads.
@@ -77,7 +77,9 @@ impl AgentRunner {
         if !self.writer.register(&writer) {
             // The task may have left this replica and come back, unnoticed by the writer that is here.
             // That writer then loses its next commit, and the rescan that follows recovers the task.
-            self.writer.active(writer.id).inspect(|earlier| earlier.verify_unless_at(version));
+            if let Some(earlier) = self.writer.active(writer.id) {
+                earlier.verify_unless_at(version);
+            }
             return;
         }
         // The head may be stale, and then this writer must not stand in the way of an answer.

@@ -9,10 +9,10 @@ use uuid::Uuid;
 
 use super::start::{RACE_RETRIES, contended};
 use super::{Abandoned, AgentRunner, DAMAGED, Staged, TaskWriter};
+use crate::basics::supervise::catch_panic;
 use crate::error::{BoxError, Error, Kind, Result, chain};
 use crate::proto::{JsonText, TaskState};
 use crate::store::{Head, Scope, Version};
-use crate::supervise::catch_panic;
 use crate::task::{Input, StopReason};
 
 /// How long an agent has to call off work that goes on elsewhere.

@@ -19,6 +19,7 @@ mod start;
 mod sweeper;
 #[cfg(test)]
 mod tests;
+mod verify;
 mod work_stealer;
 
 pub use api::{
@@ -40,4 +41,5 @@ pub(crate) use runner::{AgentRunner, Rules, Turns};
 pub(crate) use scheduler::Scheduler;
 pub(crate) use start::{Delivery, Started};
 pub(crate) use sweeper::Sweeper;
+pub use verify::Verification;
 pub(crate) use work_stealer::WorkStealer;

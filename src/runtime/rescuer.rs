@@ -77,7 +77,9 @@ impl Rescuer {
     fn take_over(&self, mut work: OwnedWork) {
         work.tasks.sort_by_key(|head| head.at.stamp);
         for head in work.tasks {
-            self.agents.runner(&head.scope.tenant).inspect(|runner| runner.take_over(head, None));
+            if let Some(runner) = self.agents.runner(&head.scope.tenant) {
+                runner.take_over(head, None);
+            }
         }
         work.webhooks.into_iter().for_each(|key| self.writer.start_webhook(key, None));
     }

@@ -11,7 +11,7 @@ use super::{
     AgentRunner, COPIES_IN_A_TURN, Follower, NewChild, Read, Refused, Staged, TaskWriter,
     parse_task_id,
 };
-use crate::budget::Reservation;
+use crate::basics::budget::Reservation;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{Message, Role};
 use crate::store::{ChildLink, Head, Scope, WEBHOOKS_PER_TASK, new_context_id};

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::*;
 use crate::agents::Demo;
-use crate::budget::Budget;
+use crate::basics::budget::Budget;
 use crate::error::{Error, Kind};
 use crate::proto::{Message, TaskState};
 use crate::store::{Base, Head, Row, Scope, Storage, Version, Write};

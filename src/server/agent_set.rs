@@ -167,7 +167,9 @@ impl AgentSet {
         let card = config.card.clone();
         let extended_card = config.extended_card.clone();
         let tenant = Arc::new(Tenant::new(name, runner, callers, card, extended_card));
-        earlier.inspect(|earlier| tenant.keep_card_of(&earlier.tenant));
+        if let Some(earlier) = earlier {
+            tenant.keep_card_of(&earlier.tenant);
+        }
         let host = config.workers.clone().or(earlier_host);
         Entry { config, tenant, host, local: None, removal: None }
     }
@@ -178,9 +180,13 @@ impl AgentSet {
             let workers = entry.config.workers.clone();
             let retired = |it: &Entry| it.local.as_ref().map(|local| local.retired.clone());
             let current = retired(&entry);
-            entry.local.iter().for_each(|local| local.enabled.cancel());
+            if let Some(local) = &entry.local {
+                local.enabled.cancel();
+            }
             let earlier = self.entries.insert(name.clone(), entry).as_ref().and_then(retired);
-            earlier.filter(|it| Some(it) != current.as_ref()).inspect(|it| it.cancel());
+            if let Some(replaced) = earlier.filter(|it| Some(it) != current.as_ref()) {
+                replaced.cancel();
+            }
             self.handler.workers.send_modify(|hosts| match workers {
                 Some(host) => drop(hosts.insert(name, host)),
                 None => drop(hosts.remove(&name)),

@@ -10,11 +10,11 @@ use tonic::server::NamedService;
 use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
+use crate::basics::supervise::supervise;
 use crate::runtime::{
     ChangePoller, DamageHandler, LogWriter, Rescuer, Scheduler, Sweeper, WorkStealer,
 };
 use crate::status::StatusReporter;
-use crate::supervise::supervise;
 use crate::transport::{GrpcService, RequestHandler};
 
 /// How long each of the last two store calls may delay the exit when the store is down.

@@ -13,9 +13,9 @@ use super::agent_set::AgentSet;
 use super::listener::ListenSettings;
 use super::{Builder, Server};
 use crate::auth::Authenticator;
-use crate::budget::Budget;
+use crate::basics::budget::Budget;
+use crate::basics::net::parse_http_url;
 use crate::error::SetupError;
-use crate::net::parse_http_url;
 use crate::push::{Allowlist, WebhookDispatcher};
 use crate::runtime::{
     AgentTable, DamageHandler, Followers, LeaseRenewer, LogReader, LogWriter, Quota, Rescuer,

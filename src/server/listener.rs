@@ -25,7 +25,7 @@ use tonic::body::Body;
 use super::cork::Corked;
 use super::head_timer::HeadTimer;
 use crate::auth::Peer;
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
 use crate::error::SetupError;
 use crate::transport::Router;
 

@@ -17,8 +17,8 @@ use tokio_util::sync::CancellationToken;
 use x509_parser::extensions::GeneralName;
 
 use crate::auth::CertificateName;
+use crate::basics::watched_files::WatchedFiles;
 use crate::error::{BoxError, SetupError};
-use crate::watched_files::WatchedFiles;
 
 /// The server's certificate and key, from PEM files that are read again when they change.
 #[derive(Clone)]

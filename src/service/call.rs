@@ -7,11 +7,11 @@ use uuid::Uuid;
 
 use super::{Address, Service, Tenant};
 use crate::auth::{Access, Credentials, Peer};
+use crate::basics::trace::Trace;
 use crate::error::{Error, Kind, Result};
 use crate::runtime::parse_task_id;
 use crate::store::{Head, Scope};
 use crate::task::{InlineLimit, View, check};
-use crate::trace::Trace;
 
 pub(crate) struct Call {
     pub(crate) caller: Arc<str>,

@@ -7,9 +7,9 @@ use metrics::{Gauge, gauge};
 use tokio_stream::Stream;
 
 use super::{Call, Reply, Service};
-use crate::budget::Reservation;
+use crate::basics::budget::Reservation;
+use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Kind, Result};
-use crate::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::stream_response::Payload;
 use crate::proto::{Struct, TaskIds, Update};
 use crate::runtime::{Follower, LogReader, QuotaPermit};

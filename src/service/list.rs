@@ -5,7 +5,7 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use uuid::Uuid;
 
 use super::{Call, Reply, Service, digest, history_length};
-use crate::budget::MemoryWait;
+use crate::basics::budget::MemoryWait;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{ListTasksRequest, ListTasksResponse, TaskState, Timestamp};
 use crate::runtime::Read;
@@ -72,7 +72,7 @@ impl Service {
                 Err(error) => return Err(error),
             }
             place = ListPosition::of(head);
-            passed = passed + 1;
+            passed += 1;
             if bytes > PAGE_BYTES {
                 break;
             }

@@ -2,7 +2,7 @@
 
 use prost::Message as _;
 
-use crate::budget::Reservation;
+use crate::basics::budget::Reservation;
 use crate::proto::{ListTasksResponse, Update};
 use crate::task::{PackedTask, Rope, field_len};
 

@@ -8,9 +8,9 @@ use uuid::Uuid;
 use super::call::Target;
 use super::events::{Until, next_of_turn};
 use super::{Call, EventStream, Reply, Service, StreamItem, digest, history_length};
-use crate::budget::{MemoryWait, Reservation};
+use crate::basics::budget::{MemoryWait, Reservation};
+use crate::basics::offload::HEAVY_BYTES;
 use crate::error::{Error, Result};
-use crate::offload::HEAVY_BYTES;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Role, SendMessageRequest, Struct, Update};
 use crate::runtime::{Delivery, Follower, QuotaPermit, Read, Started};
@@ -212,7 +212,9 @@ impl Service {
         let mut packed = match fold.take() {
             Some((fold, _)) => fold.finish(view, self.reader.budget.open(&scope.caller)),
             None => {
-                follower.iter_mut().for_each(Follower::release);
+                if let Some(follower) = follower {
+                    follower.release();
+                }
                 let read = async {
                     let (head, rows) = self.reader.find(scope, *id).await?;
                     let memory_wait = MemoryWait::Unlimited;

@@ -23,7 +23,7 @@ impl SigningKey {
     /// Reads a PKCS#8 PEM file that holds a P-256, P-384, RSA or Ed25519 key. Its id is its
     /// RFC 7638 thumbprint.
     pub fn from_pem_file(file: impl AsRef<Path>) -> Result<Self, SetupError> {
-        let pem = crate::text::read_file(&file)?;
+        let pem = crate::basics::text_file::read_file(&file)?;
         let candidates = [
             (Algorithm::ES256, EncodingKey::from_ec_pem(&pem)),
             (Algorithm::ES384, EncodingKey::from_ec_pem(&pem)),

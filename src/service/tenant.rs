@@ -13,10 +13,10 @@ use tonic::async_trait;
 use super::card::{CardForm, Published};
 use super::{SEQUENCE_EXTENSION, modes};
 use crate::auth::AllowedCallers;
+use crate::basics::supervise::catch_panic;
 use crate::error::{BoxError, Kind, Result, chain};
 use crate::proto::{AgentCapabilities, AgentCard, AgentExtension, AgentSkill, Message};
 use crate::runtime::{AgentRunner, Callee};
-use crate::supervise::catch_panic;
 
 /// How long an agent may take to give its card, which covers the cold start of an upstream.
 const CARD_TIMEOUT: Duration = Duration::from_secs(60);

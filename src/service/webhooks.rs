@@ -151,6 +151,8 @@ impl Service {
 
 fn without_secrets(mut config: Config) -> Config {
     config.token.clear();
-    config.authentication.iter_mut().for_each(|auth| auth.credentials.clear());
+    if let Some(auth) = &mut config.authentication {
+        auth.credentials.clear();
+    }
     config
 }

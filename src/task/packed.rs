@@ -10,7 +10,7 @@ use super::open_files::{Chunk, OpenFiles, incomplete_file};
 use super::parts::{PARTS, PIECE_BYTES, Parts, Piece, field_len};
 use super::raw::{RawArtifact, RawArtifactUpdate, RawPart, RawTask, merge};
 use super::{Event, InlineLimit, Shape, Weight};
-use crate::budget::Reservation;
+use crate::basics::budget::Reservation;
 use crate::error::{Error, Result};
 use crate::proto::{Artifact, Part, Struct, Task, TaskState};
 

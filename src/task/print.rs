@@ -10,8 +10,8 @@ use uuid::Uuid;
 
 use super::packed::{PackedTask, recode};
 use super::parts::{LongPart, PIECE_BYTES, Piece};
+use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Result};
-use crate::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::v0_3::downgrade::Downgrade;
 use crate::proto::{Artifact, Message, Part, Task};
 
@@ -182,7 +182,7 @@ mod tests {
     use futures_util::TryStreamExt;
 
     use super::*;
-    use crate::budget::Budget;
+    use crate::basics::budget::Budget;
     use crate::proto::TaskArtifactUpdateEvent;
     use crate::proto::stream_response::Payload;
     use crate::task::{Event, TaskFold, View};
@@ -204,7 +204,9 @@ mod tests {
         let old = |keeps_new_fields| Some(Downgrade { keeps_new_fields });
         for (index, form) in [None, old(false), old(true)].into_iter().enumerate() {
             let mut expected = json!({"id": "t", "artifacts": [artifact]});
-            form.into_iter().for_each(|old| old.task(&mut expected));
+            if let Some(old) = form {
+                old.task(&mut expected);
+            }
             let text = packed("t", artifact.clone()).into_json(form).try_concat().await.unwrap();
             assert!(serde_json::from_slice::<Json>(&text).unwrap() == expected, "form {index}");
         }

@@ -3,8 +3,8 @@
 
 use serde_json::json;
 
+use crate::basics::trace::Trace;
 use crate::proto::{Message, Struct, TaskPushNotificationConfig, TaskState};
-use crate::trace::Trace;
 
 /// The keys in a task's metadata that name its parent and its children.
 pub(crate) const PARENT_KEY: &str = "a2ad/parent";

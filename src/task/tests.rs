@@ -40,7 +40,7 @@ fn any_change(rng: &mut StdRng) -> Change {
 fn folded(events: &[Event]) -> crate::proto::Task {
     let mut fold = TaskFold::default();
     events.iter().for_each(|event| fold.apply(event.clone()).unwrap());
-    let reserved = crate::budget::Budget::new(0).open(&"".into());
+    let reserved = crate::basics::budget::Budget::new(0).open(&"".into());
     fold.finish(&View::default(), reserved).decode().unwrap().0
 }
 

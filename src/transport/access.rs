@@ -18,7 +18,7 @@ use super::json::{Answer, Params};
 use super::operation::Operation;
 use super::{Received, RequestHandler, Response};
 use crate::auth::Access;
-use crate::budget::Reservation;
+use crate::basics::budget::Reservation;
 use crate::error::{Error, Kind, Result};
 
 /// How often the credentials of a call in progress are checked again.

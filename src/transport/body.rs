@@ -13,9 +13,9 @@ use tonic::body::Body;
 
 use super::RequestHandler;
 use super::grpc::message_length;
-use crate::budget::Reservation;
+use crate::basics::budget::Reservation;
+use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Kind, Result};
-use crate::offload::{HEAVY_BYTES, compute_if};
 use crate::task::Weight;
 
 const DISCARD_TIME: Duration = Duration::from_secs(2);

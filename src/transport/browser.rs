@@ -54,7 +54,7 @@ impl BrowserPolicy {
             .map(|authority| Host::parse(authority.host()))
         {
             Some(Ok(Host::Domain(name))) => {
-                crate::net::is_localhost(&name) || self.public_host == Some(name)
+                crate::basics::net::is_localhost(&name) || self.public_host == Some(name)
             }
             Some(Ok(Host::Ipv4(_) | Host::Ipv6(_))) | None => true,
             Some(Err(_)) => false,

@@ -15,7 +15,7 @@ use super::operation::observe;
 use super::rest::{refuse, wrong_method};
 use super::{Received, RequestHandler, Response};
 use crate::auth::Peer;
-use crate::budget::Reservation;
+use crate::basics::budget::Reservation;
 use crate::error::{Error, Result};
 use crate::runtime::{Download, Selection};
 use crate::task::{Content, ESCAPED};

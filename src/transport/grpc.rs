@@ -25,9 +25,9 @@ use super::operation::Operation;
 use super::outgoing::{Frames, WHOLE_BYTES, WRITE_BYTES, charged};
 use super::{Received, Request, RequestHandler, Response, active_extensions, headers};
 use crate::auth::Peer;
-use crate::budget::{Reservation, SMALL};
+use crate::basics::budget::{Reservation, SMALL};
+use crate::basics::offload::offload_if;
 use crate::error::{BoxError, ERROR_DOMAIN, Error, Kind, Result};
-use crate::offload::offload_if;
 use crate::service::{Call, EventStream, Reply};
 use crate::task::{Rope, Shape, Weight, check};
 

@@ -7,10 +7,10 @@ use http::request::Parts;
 use http::uri::Authority;
 
 use crate::auth::Peer;
+use crate::basics::trace::Trace;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{VERSION, is_our_version, v0_3};
 use crate::service::{Address, CallOptions};
-use crate::trace::Trace;
 
 /// The header that lists extensions, by its names in 1.0 and in 0.3.
 static EXTENSIONS: [HeaderName; 2] =

@@ -19,9 +19,9 @@ use super::operation::Operation;
 use super::outgoing::{WHOLE_BYTES, charged};
 use super::print::Printer;
 use super::{Received, RequestHandler, Response, active_extensions, headers, sse};
-use crate::budget::{Reservation, SMALL};
+use crate::basics::budget::{Reservation, SMALL};
+use crate::basics::offload::offload_if;
 use crate::error::{ERROR_DOMAIN, Error, Kind, Result};
-use crate::offload::offload_if;
 use crate::proto::json;
 use crate::proto::lossless::{self, ParseError};
 use crate::proto::v0_3::upgrade;
@@ -116,7 +116,9 @@ impl RequestHandler {
     ) -> Result<Answer> {
         use Operation::*;
         // Clients that have moved to 1.0 often keep 0.3's names here, which must not be ignored.
-        params.get_mut("configuration").into_iter().for_each(upgrade::configuration);
+        if let Some(configuration) = params.get_mut("configuration") {
+            upgrade::configuration(configuration);
+        }
         let service = &self.service;
         // All but the commonest are boxed, so that those do not carry the space for the others.
         match operation {

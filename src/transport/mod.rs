@@ -44,7 +44,7 @@ pub(crate) use workers::{
 };
 
 use crate::auth::Peer;
-use crate::budget::Reservation;
+use crate::basics::budget::Reservation;
 use crate::error::Result;
 use crate::service::{Call, Service};
 

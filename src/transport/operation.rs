@@ -72,7 +72,7 @@ pub(super) async fn observe<T>(
         let code = error.kind.mapping().grpc;
         tracing::debug!(parent: &span, code = code_name(code), "a call was refused");
         #[cfg(feature = "otel")]
-        crate::trace::record_failure(&span, code, code_name(code));
+        crate::basics::trace::record_failure(&span, code, code_name(code));
     }
     count(operation, binding, result.as_ref().err());
     histogram!("a2ad_call_seconds", "operation" => operation, "binding" => binding)

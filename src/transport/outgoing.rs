@@ -15,7 +15,7 @@ use tokio::time::{Sleep, sleep};
 use tokio_stream::Stream;
 use tonic::body::Body;
 
-use crate::budget::{Budget, Reservation};
+use crate::basics::budget::{Budget, Reservation};
 use crate::error::{Error, Kind, Result};
 
 /// The most bytes that are handed to a connection at once.

@@ -6,9 +6,9 @@ use serde::Serialize;
 use tokio::task::yield_now;
 
 use super::v0_3::OldCall;
-use crate::budget::MemoryWait;
+use crate::basics::budget::MemoryWait;
+use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Result};
-use crate::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::stream_response::Payload;
 use crate::proto::v0_3::downgrade::Downgrade;
 use crate::proto::{ListTasksResponse, StreamResponse};

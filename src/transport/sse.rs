@@ -14,7 +14,7 @@ use tokio_stream::StreamExt;
 use super::Response;
 use super::outgoing::{Outgoing, WRITE_BYTES};
 use super::print::Printer;
-use crate::budget::Reservation;
+use crate::basics::budget::Reservation;
 use crate::error::Error;
 use crate::service::{EventStream, StreamItem};
 
@@ -151,7 +151,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_quiet_stream_sends_comments() {
-        let budget = crate::budget::Budget::new(1 << 20);
+        let budget = crate::basics::budget::Budget::new(1 << 20);
         let reserved = budget.open(&"".into());
         let outgoing = Outgoing::new(budget, KEEP_ALIVE);
         let events = Box::pin(tokio_stream::pending());

@@ -58,8 +58,12 @@ impl OldCall {
         match operation {
             SendMessage | SendStreamingMessage => {
                 check_part_kinds(&params["message"])?;
-                params.get_mut("message").into_iter().for_each(upgrade::content);
-                params.get_mut("configuration").into_iter().for_each(drop_zero_history_length);
+                if let Some(message) = params.get_mut("message") {
+                    upgrade::content(message);
+                }
+                if let Some(configuration) = params.get_mut("configuration") {
+                    drop_zero_history_length(configuration);
+                }
             }
             GetTask => drop_zero_history_length(&mut params),
             CreateTaskPushNotificationConfig => {

@@ -8,8 +8,8 @@ use http_body_util::{BodyExt, LengthLimitError, Limited};
 use tonic::body::Body;
 
 use crate::admin::Admin;
+use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Kind, Result};
-use crate::offload::{HEAVY_BYTES, compute_if};
 
 /// The limit for every form that carries no message.
 pub(super) const SMALL_FORM_BYTES: usize = 16 << 10;

@@ -10,8 +10,8 @@ use serde_json::json;
 
 use super::reply::{self, Response};
 use super::{Visit, links};
+use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Kind, Result};
-use crate::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::admin::{ReadEventsRequest, TaskEvent};
 use crate::proto::part::Content;
 use crate::proto::stream_response::Payload;

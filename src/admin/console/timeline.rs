@@ -146,7 +146,9 @@ impl<'a> Batch<'a> {
                 task.artifacts.iter().for_each(|artifact| self.add_chunk(artifact, false));
             }
             Some(Payload::ArtifactUpdate(update)) => {
-                update.artifact.iter().for_each(|artifact| self.add_chunk(artifact, update.append));
+                if let Some(artifact) = &update.artifact {
+                    self.add_chunk(artifact, update.append);
+                }
             }
             _ => {}
         }

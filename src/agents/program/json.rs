@@ -11,7 +11,7 @@ use super::line::Line;
 use super::process::{Failure, Process};
 use crate::agents::forwarder::EventForwarder;
 use crate::agents::process_group::TERM_TIMEOUT;
-use crate::offload::{HEAVY_BYTES, compute_if};
+use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::stream_response::Payload;
 use crate::proto::{JsonText, Message, Struct, Task};
 use crate::{AgentResult, BoxError, Turn, WokenBy};
@@ -193,7 +193,7 @@ impl Lines {
             };
             let line = self.process.output.split_to(length);
             self.scanned = 0;
-            self.count = self.count + 1;
+            self.count += 1;
             if length > self.limit {
                 let count = self.count;
                 let limit = ByteSize(self.limit as u64);

@@ -17,7 +17,7 @@ use tracing::Instrument;
 
 use crate::agents::process_group::{ProcessGroup, TERM_TIMEOUT, describe};
 use crate::agents::process_log::for_each_line;
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
 use crate::{BoxError, Incoming, Outcome, TaskHandle};
 
 const READ_BYTES: usize = 64 << 10;

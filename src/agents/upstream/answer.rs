@@ -10,7 +10,7 @@ use tokio_stream::Stream;
 
 use super::binding::{Events, LARGEST_ANSWER, UpstreamError, only};
 use super::surrogates::Surrogates;
-use crate::offload::{HEAVY_BYTES, compute_if};
+use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::stream_response::Payload;
 use crate::proto::v0_3::{take, upgrade};
 use crate::proto::{StreamResponse, Task, json};

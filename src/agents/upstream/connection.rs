@@ -11,7 +11,7 @@ use super::Settings;
 use super::binding::{Binding, CALL_TIMEOUT, UpstreamError};
 use super::grpc::Grpc;
 use super::http::{Dialect, Http};
-use crate::net::{is_http, is_loopback};
+use crate::basics::net::{is_http, is_loopback};
 use crate::proto::{AgentCard, AgentInterface, is_our_version, new_id, v0_3};
 
 /// How long an interface may take to answer. The upstream is awake by then, since it gave its card.

@@ -13,7 +13,7 @@ use super::task_copy::TaskCopy;
 use super::{Upstream, reconcile, translate};
 use crate::agents::diff;
 use crate::agents::forwarder::EventForwarder;
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Artifact, Message, Part, Task, TaskState, TaskStatus, TaskStatusUpdateEvent};
 use crate::{AgentResult, Stopped, TaskHandle};
@@ -346,7 +346,9 @@ impl<'a> RemoteFollower<'a> {
             let same = stale.iter().position(|id| *id == artifact.artifact_id);
             ids.insert(artifact.artifact_id.clone(), stale.remove(same.unwrap_or(0)));
         }
-        ids.get(&artifact.artifact_id).inspect(|id| artifact.artifact_id.clone_from(id));
+        if let Some(id) = ids.get(&artifact.artifact_id) {
+            artifact.artifact_id.clone_from(id);
+        }
         replaces
     }
 
@@ -356,7 +358,9 @@ impl<'a> RemoteFollower<'a> {
         {
             self.remote.set_question(Some(status));
             status.message.take_if(|message| message.parts.is_empty());
-            status.message.iter_mut().for_each(|message| message.reference_task_ids.clear());
+            if let Some(message) = &mut status.message {
+                message.reference_task_ids.clear();
+            }
         }
         self.ours.apply(update.clone());
         self.last_update = Instant::now();

@@ -37,7 +37,9 @@ impl Http {
     ) -> Result<reqwest::Response, UpstreamError> {
         let mut url = self.url.clone();
         let tenant = Some(&*self.tenant).filter(|it| !it.is_empty());
-        tenant.inspect(|tenant| set(&mut params, "tenant", *tenant));
+        if let Some(tenant) = tenant {
+            set(&mut params, "tenant", tenant);
+        }
         let json_rpc = |name| json!({"jsonrpc": "2.0", "id": 1, "method": name, "params": params});
         let (method, body) = match self.dialect {
             Dialect::JsonRpc => (Method::POST, json_rpc(name)),

@@ -26,7 +26,7 @@ use binding::{CALL_TIMEOUT, UpstreamError};
 use connection::Connection;
 use remote::Remote;
 
-use crate::net::parse_http_url;
+use crate::basics::net::parse_http_url;
 use crate::proto::{self, AgentCard};
 use crate::{Abandoned, Agent, AgentResult, BoxError, SetupError, Turn};
 
@@ -69,7 +69,7 @@ impl Settings {
 
 /// A client that follows redirects only within an origin, so that the token goes nowhere else.
 fn new_client(url: &Url) -> reqwest::Result<reqwest::Client> {
-    crate::outbound::client_for(url, |client| {
+    crate::basics::outbound::client_for(url, |client| {
         let origin = url.origin();
         let policy = reqwest::redirect::Policy::custom(move |redirect| {
             let stays =

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use super::Upstream;
 use super::binding::{CALL_TIMEOUT, UpstreamError};
 use super::translate::{fingerprint, is_fingerprint};
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Role, Task, TaskStatus};
 

@@ -22,7 +22,7 @@ use tonic::codegen::BoxStream;
 
 use super::connection;
 use super::pool::Pool;
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
 use crate::proto::worker::FromServer;
 use crate::transport::{LocalControl, NewWorker, serve_worker};
 

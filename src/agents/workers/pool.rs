@@ -141,8 +141,8 @@ impl Pool {
             affinity[0].clear();
         }
         affinity[0].insert(conversation, member.id);
-        *last_id = *last_id + 1;
-        member.running = member.running + 1;
+        *last_id += 1;
+        member.running += 1;
         let id = *last_id;
         let worker = member.worker.clone();
         Some(Assignment { pool: self, id, reports: worker.add_turn(id), worker, is_lender: false })
@@ -204,7 +204,9 @@ impl Membership {
     pub(super) async fn drain(&self) {
         {
             let mut state = self.pool.state.lock();
-            state.member(&self.worker).into_iter().for_each(|it| it.is_draining = true);
+            if let Some(it) = state.member(&self.worker) {
+                it.is_draining = true;
+            }
             self.pool.publish(&state);
         }
         self.worker.idle().await;

@@ -25,7 +25,7 @@ use super::pool::Pool;
 use crate::SetupError;
 use crate::agents::process_group::{ProcessGroup, TERM_TIMEOUT, describe};
 use crate::agents::process_log::for_each_line;
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
 use crate::transport::LocalControl;
 
 /// How long a start or a reload waits for its workers to connect. Frameworks are slow to import.

@@ -12,7 +12,7 @@ use super::connection::{Received, Worker};
 use super::pool::{Assignment, Pool};
 use super::{children, query, rerun};
 use crate::agents::forwarder::{Command, EventForwarder, check_event, check_weight};
-use crate::offload::{HEAVY_BYTES, compute_if};
+use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::JsonText;
 use crate::proto::stream_response::Payload;
 use crate::proto::worker::report::Action;
@@ -166,7 +166,9 @@ async fn apply_reports(assignment: &mut Assignment<'_>, turn: Turn) -> AgentResu
         let (report, _share) = turn.unless_stopped(assignment.reports.recv()).await?.unzip();
         match CheckedReport::read(report, &turn).await? {
             CheckedReport { event: Some(Payload::Message(reply)), checkpoint, .. } => {
-                checkpoint.into_iter().for_each(|checkpoint| turn.checkpoint_text_next(checkpoint));
+                if let Some(checkpoint) = checkpoint {
+                    turn.checkpoint_text_next(checkpoint);
+                }
                 return Ok(turn.reply(reply));
             }
             CheckedReport { action: Some(Action::Unavailable(reason)), .. } => {

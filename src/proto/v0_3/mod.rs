@@ -43,7 +43,9 @@ pub(crate) fn set(object: &mut Json, key: &str, value: impl Into<Json>) {
 }
 
 pub(crate) fn rename(object: &mut Json, from: &str, to: &str) {
-    take(object, from).into_iter().for_each(|value| set(object, to, value));
+    if let Some(value) = take(object, from) {
+        set(object, to, value);
+    }
 }
 
 /// The value of a field, or each of its items if it is an array.

@@ -13,7 +13,9 @@ pub(crate) fn content(content: &mut Json) {
         if let Some(mut file) = take(part, "file") {
             rename(&mut file, "mime_type", "mimeType");
             for (new, old) in FILE_FIELDS {
-                take(&mut file, old).into_iter().for_each(|value| set(part, new, value));
+                if let Some(value) = take(&mut file, old) {
+                    set(part, new, value);
+                }
             }
         }
         if part["metadata"][WRAPPED_DATA] == true && part["data"].get("value").is_some() {
@@ -46,7 +48,9 @@ pub(crate) fn task(task: &mut Json) {
         if let Some(Json::String(time)) = take(status, "timestamp") {
             let spellings = [format!("{time}Z"), time].map(Json::from);
             let valid = spellings.into_iter().find(|time| Timestamp::deserialize(time).is_ok());
-            valid.into_iter().for_each(|time| set(status, "timestamp", time));
+            if let Some(time) = valid {
+                set(status, "timestamp", time);
+            }
         }
     }
 }

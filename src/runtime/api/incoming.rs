@@ -10,12 +10,12 @@ use serde_json::{Map, Value as Json};
 use tokio_util::sync::CancellationToken;
 
 use super::Stopped;
+use crate::basics::trace::Trace;
 use crate::error::BoxError;
 use crate::proto::{JsonText, Message, Struct, Task};
 use crate::runtime::attempt::{Attempt, PriorState};
 use crate::runtime::{LogReader, Staged};
 use crate::store::is_named_after;
-use crate::trace::Trace;
 
 /// The message of a turn and all around it. [`Turn`](super::Turn) and
 /// [`TaskHandle`](super::TaskHandle) both give access to it.

@@ -8,8 +8,8 @@ use serde_json::Value as Json;
 use tokio::time::Instant;
 
 use super::Incoming;
-use crate::backoff::Backoff;
-use crate::budget::Reservation;
+use crate::basics::backoff::Backoff;
+use crate::basics::budget::Reservation;
 use crate::error::{BoxError, Kind, Result};
 use crate::proto::{Artifact, JsonText, Message, Part, Task};
 use crate::runtime::{Read, parse_task_id};

@@ -14,11 +14,11 @@ use uuid::Uuid;
 
 use super::queue::SMALL_WRITE;
 use super::{LogWriter, NewChild, TaskWriter, WriteId};
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
+use crate::basics::supervise::catch_panic;
 use crate::error::Error;
 use crate::proto::TaskState;
 use crate::store::{Batch, Note, Row, StoreError, StoreResult, Subject, Write};
-use crate::supervise::catch_panic;
 use crate::task::{Event, Run, StopReason};
 
 const BATCH_TASKS: usize = 1024;
@@ -86,7 +86,9 @@ impl InFlight {
 
 impl Drop for InFlight {
     fn drop(&mut self) {
-        self.writer.take().inspect(|writer| writer.abort_after_panic());
+        if let Some(writer) = self.writer.take() {
+            writer.abort_after_panic();
+        }
     }
 }
 
@@ -215,7 +217,9 @@ impl LogWriter {
                 self.start_webhook(webhook.key.clone(), Some(permit));
             }
             // The writer is told first, so that a client who sees a question can answer it at once.
-            in_flight.writer.take().inspect(|writer| writer.confirm(in_flight.id));
+            if let Some(writer) = in_flight.writer.take() {
+                writer.confirm(in_flight.id);
+            }
             if !in_flight.run.events.is_empty() {
                 self.followers.publish(write.head.id, std::mem::take(&mut in_flight.run));
             }
@@ -248,7 +252,7 @@ impl LogWriter {
         cause: StoreError,
     ) {
         head.at.state = TaskState::Failed;
-        head.at.seq = head.at.seq + 1;
+        head.at.seq += 1;
         head.owner = None;
         self.followers.fail(head.id, Error::damaged(cause));
         let failed = self.store.commit(&Write::of_head(head, base).into()).await;
@@ -256,8 +260,11 @@ impl LogWriter {
             failed.inspect_err(|cause| tracing::error!(%cause, "cannot fail a damaged task"));
         let writer = in_flight.abort(StopReason::Failed);
         // If not even the head can be written, the aborted writer stays, so that nothing retries.
-        if base.is_some() && failed.is_err_and(|cause| cause.is_permanent()) {
-            writer.inspect(|writer| _ = self.register(writer));
+        if base.is_some()
+            && failed.is_err_and(|cause| cause.is_permanent())
+            && let Some(writer) = writer
+        {
+            self.register(&writer);
         }
     }
 

@@ -9,9 +9,9 @@ use tokio_stream::Stream;
 
 use super::LogReader;
 use super::reader::Scan;
-use crate::budget::MemoryWait;
+use crate::basics::budget::MemoryWait;
+use crate::basics::offload::{HEAVY_BYTES, offload_if};
 use crate::error::{Kind, Result};
-use crate::offload::{HEAVY_BYTES, offload_if};
 use crate::proto::TaskState;
 use crate::store::Head;
 use crate::task::{ArtifactEntry, Content, Event, RawPart};

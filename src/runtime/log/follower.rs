@@ -7,10 +7,10 @@ use tokio::sync::broadcast::{self, error::RecvError};
 use uuid::Uuid;
 
 use super::followers::{Followers, Notice, SharedRun};
-use crate::backoff::Backoff;
-use crate::budget::{MemoryWait, Reservation};
+use crate::basics::backoff::Backoff;
+use crate::basics::budget::{MemoryWait, Reservation};
+use crate::basics::offload::HEAVY_BYTES;
 use crate::error::{Error, Kind, Result};
-use crate::offload::HEAVY_BYTES;
 use crate::task::{Event, Run};
 
 /// How many copies of a large event its reader may hold while it sends it on.

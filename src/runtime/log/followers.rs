@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::LogReader;
 use super::reader::decode_run;
-use crate::budget::Reservation;
+use crate::basics::budget::Reservation;
 use crate::error::Error;
 use crate::store::{Changed, LogRange, SharedStore};
 use crate::task::{Event, Run};

@@ -55,6 +55,8 @@ impl NewChild {
 
 impl Drop for NewChild {
     fn drop(&mut self) {
-        self.writer().inspect(|writer| writer.abort(StopReason::Superseded));
+        if let Some(writer) = self.writer() {
+            writer.abort(StopReason::Superseded);
+        }
     }
 }

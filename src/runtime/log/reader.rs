@@ -7,9 +7,9 @@ use prost::Message as _;
 use tokio::sync::mpsc;
 use uuid::Uuid;
 
-use crate::budget::{Budget, Reservation};
+use crate::basics::budget::{Budget, Reservation};
+use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Kind, Result};
-use crate::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::JsonText;
 use crate::store::{Head, LogRange, Note, Rows, Scope, Store, StoreHealth, Subject};
 use crate::task::{Event, Run, Shape, TurnRequest, Weight};

@@ -9,9 +9,9 @@ use prost::Message;
 
 use super::reader::Scan;
 use super::{COPIES_IN_A_TURN, DAMAGED, LogReader};
-use crate::budget::{MemoryWait, Reservation};
+use crate::basics::budget::{MemoryWait, Reservation};
+use crate::basics::offload::offload_if;
 use crate::error::{Kind, Result};
-use crate::offload::offload_if;
 use crate::proto::{self, Role, Task, TaskState};
 use crate::store::{Head, Note, READ_BYTES, Rows, Subject};
 use crate::task::*;

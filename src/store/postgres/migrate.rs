@@ -6,7 +6,7 @@ use tokio::time::Instant;
 use tokio_postgres::error::SqlState;
 
 use super::pool::Pool;
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
 use crate::store::format::{self, Migrations};
 use crate::store::{StoreError, StoreResult};
 

@@ -21,7 +21,7 @@ use uuid::Uuid;
 use super::Address;
 use super::connect::{Connection, Endpoint};
 use super::pool::STATEMENT_TIMEOUT;
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
 use crate::store::{StoreError, StoreResult};
 
 /// How long the first connection may take, unless the URL says. The database may have to wake up.
@@ -54,7 +54,7 @@ struct State {
 
 impl State {
     fn record(&mut self, incident: &'static str) {
-        self.incidents = self.incidents + 1;
+        self.incidents += 1;
         self.last_incident = incident;
     }
 

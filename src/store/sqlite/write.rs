@@ -75,7 +75,9 @@ fn put_task<'a>(
     }
     put_rest(db, write, rest)?;
     counts.add(&write.head.scope, write.head.at.state, 1);
-    write.base.inspect(|base| counts.add(&write.head.scope, base.state, -1));
+    if let Some(base) = write.base {
+        counts.add(&write.head.scope, base.state, -1);
+    }
     let notes = write.request.iter().chain(&write.checkpoint).chain(&write.memory);
     Ok(Some(rows.iter().map(|row| &row.body).chain(notes).map(Vec::len).sum()))
 }

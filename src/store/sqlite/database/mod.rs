@@ -87,7 +87,9 @@ impl Database {
     }
 
     pub(super) fn checkpoint(&self) {
-        self.checkpointer.iter().for_each(Checkpointer::step);
+        if let Some(checkpointer) = &self.checkpointer {
+            checkpointer.step();
+        }
     }
 }
 

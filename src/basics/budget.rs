@@ -13,7 +13,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
 use crate::error::{Kind, Result};
 
 /// A reservation of up to this many bytes is small.

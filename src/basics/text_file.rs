@@ -10,6 +10,6 @@ pub(crate) fn without_bom(text: &[u8]) -> &[u8] {
 
 pub(crate) fn read_file(path: impl AsRef<Path>) -> Result<Vec<u8>, SetupError> {
     let path = path.as_ref();
-    let read = crate::file::read(path).map(|bytes| without_bom(&bytes).to_vec());
+    let read = crate::basics::pipe::read(path).map(|bytes| without_bom(&bytes).to_vec());
     read.map_err(|cause| SetupError::caused(format!("cannot read {}", path.display()), cause))
 }

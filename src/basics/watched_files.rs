@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::basics::text_file::read_file;
 use crate::error::{BoxError, SetupError, chain};
-use crate::text::read_file;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 

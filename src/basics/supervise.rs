@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use metrics::counter;
 
-use crate::backoff::Backoff;
+use crate::basics::backoff::Backoff;
 use crate::error::BoxError;
 
 /// Runs the background task that `start` makes until it returns, and starts it again if it panics.

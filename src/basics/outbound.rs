@@ -37,7 +37,7 @@ pub(crate) fn client_for(
     url: &url::Url,
     configure: impl Fn(ClientBuilder) -> ClientBuilder,
 ) -> reqwest::Result<Client> {
-    let is_local = crate::net::is_loopback(url);
+    let is_local = crate::basics::net::is_loopback(url);
     let builder = || configure(if is_local { builder().no_proxy() } else { builder() });
     match builder().build() {
         Err(_) if url.scheme() == "http" => builder().tls_certs_only([]).build(),
