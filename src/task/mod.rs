@@ -33,7 +33,9 @@ pub(crate) use packed::{ARTIFACT_OVERHEAD, Artifacts, PackedTask, Rope, TaskFold
 pub(crate) use parts::field_len;
 pub(crate) use progress::{Change, Position, Progress, Status};
 pub(crate) use raw::RawPart;
-pub(crate) use request::{CHILD_KEY_PREFIX, PARENT_KEY};
+pub(crate) use request::CHILD_KEY_PREFIX;
+#[cfg(feature = "admin")]
+pub(crate) use request::PARENT_KEY;
 pub(crate) use request::{
     Parent, REPEAT_KEY, RequestOptions, TurnRequest, WebhookConfig, is_servers_key,
 };
