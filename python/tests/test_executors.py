@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import uuid
 
 import pytest
@@ -93,6 +94,51 @@ def test_work_that_outlives_execute_delivers_or_fails_the_task(server):
     silent = server.send("later nothing")
     assert state(silent) == "FAILED"
     assert "ended without sending anything" in said(silent)
+
+
+def test_work_that_outlives_a_question_delivers_or_fails_the_task(server):
+    assert converse(server, ["asked, slow"]) == ended("INPUT_REQUIRED", "late")
+    assert converse(server, ["asked, complete"]) == ended("COMPLETED", "late")
+    assert converse(server, ["asked, crash"]) == ended("FAILED", "late")
+    server.wait_for_log("KeyError: .*broke midway")
+    assert output(server.wait_for_state(server.start("sign in"), "COMPLETED")) == ["late"]
+
+
+@pytest.mark.parametrize("words", ["ask", "ask and store", "ask beside other work"])
+def test_a_question_does_not_wait_unless_a_task_of_the_executor_can_deliver(server, words):
+    server.send("echo")
+    began = time.monotonic()
+    assert state(server.send(words)) == "INPUT_REQUIRED"
+    assert time.monotonic() - began < 1
+
+
+@pytest.mark.parametrize("line", ["1.x"])
+def test_silent_work_lets_the_question_go_and_the_next_turn_has_its_output_or_fails(server, tmp_path):
+    kept, lost = [server.start("asked, stuck") for _ in range(2)]
+    for task_id in (kept, lost):
+        assert output(server.wait_for_state(task_id, "INPUT_REQUIRED")) == []
+    (tmp_path / "go").touch()
+    server.wait_for_log("delivered(?s:.*)delivered")
+    task = server.send("ask", taskId=kept)
+    assert (state(task), output(task)) == ("INPUT_REQUIRED", ["late", "draft"])
+
+    assert state(server.send("exit")) == "FAILED"
+    assert state(server.send("that", taskId=kept)) == "COMPLETED"
+    task = server.send("that", taskId=lost)
+    assert state(task) == "FAILED"
+    assert "left work running after its question" in said(task)
+
+
+def test_the_queue_of_a_question_delivers_to_the_turn_of_its_answer(server):
+    assert converse(server, ["ask and store", "use the stored queue"]) == ended("COMPLETED", "late")
+
+
+def test_output_after_a_question_that_cannot_be_kept_fails_the_task(server):
+    asked = server.send("ask and store")
+    server.send("flood the stored queue")
+    task = server.send("that", taskId=asked["id"])
+    assert state(task) == "FAILED"
+    assert "no room to keep it" in said(task)
 
 
 @pytest.mark.parametrize("line", ["0.3"])

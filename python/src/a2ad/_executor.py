@@ -3,13 +3,14 @@
 import asyncio
 import gc
 import weakref
+from contextvars import Context, ContextVar
 from importlib import import_module
 from typing import Any
 
 from . import _schema as schema
 from ._attempt import Attempt, log
-from ._events import status_update
 from ._executor_output import ExecutorOutput
+from ._late_events import LateEvents, is_work_out_of_reach
 from ._sdk_v0_3 import SdkV03
 from ._sdk_v1 import SdkV1
 
@@ -19,6 +20,13 @@ _CANCEL_SECONDS = 3
 _SILENCE_SECONDS = 600
 _FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 30.0
+
+# Each call of `execute` has a value of its own here, which the asyncio tasks that it starts inherit.
+_execution: ContextVar[object] = ContextVar("a2ad_execution")
+# The output of each task's latest turn, by the task's id. It and the late events belong to the process, since
+# `a2ad.testing` makes a runner for each message.
+_outputs: weakref.WeakValueDictionary[str, ExecutorOutput] = weakref.WeakValueDictionary()
+_late_events = LateEvents()
 
 
 class ExecutorRunner:
@@ -47,7 +55,10 @@ class ExecutorRunner:
                 state={"headers": dict(request.trace or ())},
             ),
         )
-        output = ExecutorOutput(attempt, self._sdk)
+        output = _outputs[request.task_id] = ExecutorOutput(attempt, self._sdk, self._pass_on)
+        self._add_late_events(output)
+        if attempt.over:
+            return
         queue = _EventQueue(output)
         loop = asyncio.get_running_loop()
 
@@ -71,11 +82,11 @@ class ExecutorRunner:
 
         attempt.interrupt = interrupt
         try:
-            await self._executor.execute(context, queue)
+            execution = await self._execute(context, queue)
             del queue
             output.has_returned = True
-            if not attempt.over and output.state not in schema.ASKING:
-                await _await_late_output(output, weak_queue)
+            if not attempt.over:
+                await _await_late_output(output, weak_queue, execution)
         except Exception as error:
             attempt.refusal = self._sdk.refusal(error)
             # The server of SDK 1.x fails a task whose follow-up is refused, and that of 0.3 lets it wait on.
@@ -87,6 +98,36 @@ class ExecutorRunner:
             attempt.interrupt = cancel_execute
             output.close()
         output.finish()
+
+    async def _execute(self, context: Any, queue: "_EventQueue") -> object:
+        """Calls `execute`, and returns the value that marks the asyncio tasks that it has started."""
+        execution = object()
+        token = _execution.set(execution)
+        await self._executor.execute(context, queue)
+        _execution.reset(token)
+        return execution
+
+    def _pass_on(self, task_id: str, event: Any) -> None:
+        """Gives an event that came after a question to the task's next turn."""
+        output = _outputs.get(task_id)
+        if output is not None and not output.attempt.over:
+            output.add(event)
+        else:
+            _late_events.keep(task_id, event, len(self._sdk.encode(event)))
+
+    def _add_late_events(self, output: ExecutorOutput) -> None:
+        request = output.attempt.request
+        events = _late_events.take(request.task_id)
+        if is_work_out_of_reach(request):
+            output.fail(
+                "The executor left work running after its question, and its output is out of this worker's reach. "
+                "Await that work before returning, or close the queue if it has no more output."
+            )
+        elif events is None:
+            output.fail("The executor sent output after its question, and the worker had no room to keep it.")
+        else:
+            for event in events:
+                output.add(event)
 
     async def _cancel(self, context: Any, queue: "_EventQueue") -> None:
         try:
@@ -125,17 +166,35 @@ class _EventQueue:
         return self._output.attempt.over
 
 
-async def _await_late_output(output: ExecutorOutput, queue: "weakref.ref[_EventQueue]") -> None:
+async def _await_late_output(output: ExecutorOutput, queue: "weakref.ref[_EventQueue]", execution: object) -> None:
     """Keeps the turn open for work that `execute` has left behind, for as long as that can reach the queue."""
     attempt = output.attempt
+    has_asked = output.state in schema.ASKING
+    watched: set[asyncio.Task[Any]] = set()
+
+    def can_deliver() -> bool:
+        if queue() is None:
+            return False
+        if not has_asked or output.state not in schema.ASKING:
+            return True
+        # A question does not wait for an executor that has merely stored its queue.
+        tasks = _tasks_of(execution)
+        for task in tasks - watched:
+            task.add_done_callback(lambda _: output.changed.set())
+        watched.clear()
+        watched.update(tasks)
+        return bool(tasks)
+
+    if not can_deliver():
+        return
     # A reference cycle can keep the queue when nothing will use it any more, which only a collection shows.
-    if queue() is not None:
-        gc.collect()
+    gc.collect()
     if queue() is None:
         return
+    output.hold_question()
     pause = _FIRST_PAUSE_SECONDS
     silence = 0.0
-    while queue() is not None and not attempt.over:
+    while not attempt.over and can_deliver():
         output.changed.clear()
         try:
             await asyncio.wait_for(output.changed.wait(), pause)
@@ -146,11 +205,25 @@ async def _await_late_output(output: ExecutorOutput, queue: "weakref.ref[_EventQ
             if silence >= _SILENCE_SECONDS:
                 _give_up(output, f"has sent nothing for {_SILENCE_SECONDS // 60} minutes")
             gc.collect()
-    if not output.late_events:
+    if not output.late_events and not has_asked:
         _give_up(output, "ended without sending anything")
 
 
+def _tasks_of(execution: object) -> set[asyncio.Task[Any]]:
+    """Returns the running asyncio tasks that a call of `execute` has started, directly or through others."""
+    return {task for task in asyncio.all_tasks() if _context_of(task).get(_execution) is execution}
+
+
+def _context_of(task: asyncio.Task[Any]) -> Context:
+    if get_context := getattr(task, "get_context", None):
+        context: Context = get_context()
+        return context
+    # Before Python 3.12, only the garbage collector shows a task's context.
+    return next((each for each in gc.get_referents(task) if isinstance(each, Context)), Context())
+
+
 def _give_up(output: ExecutorOutput, problem: str) -> None:
-    text = f"The executor returned without a final state, and the work that it left running {problem}."
-    output.attempt.emit(schema.StreamResponse(**status_update(schema.FAILED, text, None)).SerializeToString())
-    output.attempt.end()
+    if output.state in schema.ASKING:
+        output.finish()
+    else:
+        output.fail(f"The executor returned without a final state, and the work that it left running {problem}.")

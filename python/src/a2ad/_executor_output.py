@@ -2,22 +2,26 @@
 
 import asyncio
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from . import _schema as schema
 from ._attempt import Attempt, log
 from ._events import status_update
+from ._late_events import was_work_left, work_left_here
 from ._schema import Proto
 from ._sdk_v0_3 import SdkV03
 from ._sdk_v1 import SdkV1
 
 # A question that need not wait for `execute` to return still waits this long for output that follows it.
 _QUESTION_SECONDS = 1
+# It waits this long for each artifact from tasks that `execute` has left running. They may be waiting for the answer.
+_HELD_QUESTION_SECONDS = 10
 _ACCEPT = schema.StreamResponse(status_update={"status": {"state": schema.WORKING}}).SerializeToString()
 
 
 class ExecutorOutput:
-    def __init__(self, attempt: Attempt, sdk: SdkV1 | SdkV03) -> None:
+    def __init__(self, attempt: Attempt, sdk: SdkV1 | SdkV03, pass_on: Callable[[str, Any], None]) -> None:
         self.attempt = attempt
         self.has_returned = False
         # The number of events since `execute` returned.
@@ -27,11 +31,15 @@ class ExecutorOutput:
         # The state of the executor's last status, or input-required while a question is held back.
         self.state = 0
         self._sdk = sdk
+        # This takes a task's id and an event for its next turn.
+        self._pass_on = pass_on
+        self._has_next_turn = False
         # A question ends the turn, so it is held back until the executor has no more to say.
         self._question: Proto = None
         # An executor of 0.3 has marked a status as its last, so a question need not wait for `execute` to return.
         self._is_final = False
         self._timer: asyncio.TimerHandle | None = None
+        self._is_question_held = False
         # The status of a task that was sent back as it came. It stands unless the executor gives another.
         self._unchanged_status: Proto = None
         # Updates that had no parts, by their artifact's id. Each goes out with that artifact's next chunk.
@@ -43,7 +51,10 @@ class ExecutorOutput:
 
     def add(self, event: Any) -> None:
         if self.attempt.over:
-            self._warn_of_drop()
+            if self._has_next_turn or (self.attempt.stop_reason == "superseded" and self.state in schema.ASKING):
+                self._pass_on(self.attempt.request.task_id, event)
+            else:
+                self._warn_of_drop()
             return
         self._has_events = True
         if self.has_returned:
@@ -53,21 +64,42 @@ class ExecutorOutput:
         else:
             self._add_update(self._sdk.encode(event))
         self._is_final |= getattr(event, "final", False)
+        if self._is_question_held and self._question is not None:
+            # Progress reports do not prolong the wait, since they may go on until the answer comes.
+            if isinstance(event, self._sdk.types.TaskArtifactUpdateEvent):
+                self._ask_after(_HELD_QUESTION_SECONDS)
+        elif self.has_returned or self._is_final:
+            self._is_question_held = False
+            self._ask_after(_QUESTION_SECONDS)
+
+    def hold_question(self) -> None:
+        """Lets the tasks that `execute` has left running deliver before its question ends the turn."""
+        if self._question is not None and not self._is_final:
+            self._is_question_held = True
+            self._ask_after(_HELD_QUESTION_SECONDS)
+
+    def _ask_after(self, seconds: float) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        if self._question is not None and (self.has_returned or self._is_final):
-            self._timer = asyncio.get_running_loop().call_later(_QUESTION_SECONDS, self.finish)
+        if self._question is not None:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._ask_now)
+
+    def _ask_now(self) -> None:
+        self.finish(leaves_work=self._is_question_held)
 
     def accept(self) -> None:
         self.attempt.emit(_ACCEPT)
 
-    def finish(self) -> None:
+    def finish(self, *, leaves_work: bool = False) -> None:
         """Ends the turn of an executor that has said all that it will."""
         try:
             self._flush_artifacts()
             last = self._last_status()
+            if not self.attempt.over:
+                state = self.state if last is None else last.status_update.status.state
+                self._has_next_turn = state in schema.ASKING
             if last is not None:
-                self._emit(last)
+                self.attempt.emit(last.SerializeToString(), self._checkpoint(leaves_work))
                 if last.status_update.status.state in schema.ENDS_TURN:
                     self.attempt.end()
         except ValueError:
@@ -75,12 +107,23 @@ class ExecutorOutput:
         self.attempt.end(finished=True)
         self.changed.set()
 
+    def fail(self, text: str) -> None:
+        """Fails the task with a reason that the client sees."""
+        self._emit(schema.StreamResponse(**status_update(schema.FAILED, text, None)))
+        self.attempt.end()
+
     def close(self) -> None:
         """Lets go of the timer and of the executor's tasks, which may outlive the turn."""
         if self._timer is not None:
             self._timer.cancel()
         while self._watched:
             self._watched.pop().remove_done_callback(self._check_ending)
+
+    def _checkpoint(self, leaves_work: bool) -> str:
+        """Tells the next turn whether work goes on in this process. It is empty if there is nothing to change."""
+        if leaves_work:
+            return work_left_here()
+        return "{}" if was_work_left(self.attempt.request) else ""
 
     def _last_status(self) -> Proto:
         """The status that ends the turn, or None if the task simply completes."""

@@ -30,6 +30,7 @@ CARD = {
 }
 
 background = set()
+stored = []
 
 
 def text_part(text):
@@ -63,6 +64,25 @@ async def deliver(updater, word):
         await updater.complete()
 
 
+async def deliver_after_question(updater, word):
+    if word == "asked, stuck":
+        await wait_for_file("go")
+    else:
+        await asyncio.sleep(1.2 if word == "asked, slow" else 0.05)
+    await updater.add_artifact([text_part("late")])
+    print("delivered")
+    if word == "asked, crash":
+        raise KeyError("broke midway")
+    if word == "asked, complete":
+        await updater.complete()
+
+
+def start(work):
+    task = asyncio.create_task(work)
+    background.add(task)
+    task.add_done_callback(background.discard)
+
+
 async def run_case(word, updater):
     """Does things that the SDK's own server allows. Returns false if the word names none of them."""
     if word == "empty status":
@@ -87,15 +107,34 @@ async def run_case(word, updater):
     elif word == "complete and add":
         await updater.complete()
         await updater.add_artifact([text_part("too late")])
+    elif word == "exit":
+        os._exit(1)
     elif word == "pending":
         await updater.start_work(updater.new_agent_message([text_part("at the bank")]))
     elif word == "no state":
         await updater.add_artifact([text_part("all")])
         updater.cycle = updater
     elif word.startswith("later"):
-        task = asyncio.create_task(deliver(updater, word))
-        background.add(task)
-        task.add_done_callback(background.discard)
+        start(deliver(updater, word))
+    elif word.startswith("asked"):
+        await updater.requires_input(updater.new_agent_message([text_part("Which?")]))
+        start(deliver_after_question(updater, word))
+    elif word == "sign in":
+        await updater.requires_auth(updater.new_agent_message([text_part("Sign in")]))
+        start(deliver(updater, "later complete"))
+    elif word == "ask and store":
+        await updater.requires_input(updater.new_agent_message([text_part("Which?")]))
+        stored.append(updater)
+    elif word == "ask beside other work":
+        await updater.requires_input(updater.new_agent_message([text_part("Which?")]))
+        start(asyncio.Event().wait())
+    elif word == "use the stored queue":
+        await stored.pop().add_artifact([text_part("late")])
+        await updater.complete()
+    elif word == "flood the stored queue":
+        for _ in range(17):
+            await stored[-1].add_artifact([text_part("x" * (1 << 20))])
+        await updater.complete()
     elif word == "die once":
         await updater.add_artifact([text_part("one")])
         if not Path("died").exists():
