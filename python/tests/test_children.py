@@ -142,6 +142,11 @@ def test_a_childs_question_is_passed_to_the_user(converse):
     assert (state(answered), said(answered)) == ("COMPLETED", "chose red")
 
 
+def test_an_answer_to_a_child_counts_once_if_it_has_an_id_and_each_time_if_it_has_none(converse):
+    (task,) = converse("insist")
+    assert said(task) == "yes no yes ok ok"
+
+
 def test_an_agent_with_one_slot_awaits_its_own_children_in_place(converse):
     assert said(converse("tree 3")[0]) == "8"
 
@@ -152,11 +157,11 @@ def test_steps_last_across_wakes_and_state_across_questions_too(converse):
 
 def test_a_turn_gets_its_tasks_past_only_by_asking(converse):
     seen = converse("recall", "second")[1]["status"]["message"]["parts"][0]["data"]
+    assert [artifact_id.rpartition("-")[0] for artifact_id in seen.pop("artifacts")] == ["output-1"]
     assert seen == {
         "task": ["contextId", "id", "metadata", "status"],
         "first": [["recall"], ["recall"], []],
         "later": [["recall", "More?", "second", "busy"], ["second", "busy"], []],
-        "artifacts": ["output-1"],
     }
 
 

@@ -182,8 +182,9 @@ class _Turn:
         elif action == "await_child":
             self._child(report.await_child)
             self.awaited.append(report.await_child)
-        elif (child := self._child(report.answer_child.key)).state in schema.ASKING:
-            child.receive(report.answer_child.message, self._stored.request.caller)
+        else:
+            child = self._child(report.answer_child.key)
+            child.receive_from_parent(report.answer_child.message, self._stored.request.caller)
         self._server.changed.set()
 
     def _call(self, call: Proto) -> None:

@@ -41,6 +41,8 @@ class StoredTask:
     _tails: dict[str, list[bytes]] = field(default_factory=dict)
     # The status that the latest message answered.
     _answered: Proto = None
+    # The answers from the parent that had an id and were taken, each serialized with that id.
+    _taken_answers: set[bytes] = field(default_factory=set)
 
     @property
     def task(self) -> Proto:
@@ -90,6 +92,19 @@ class StoredTask:
         self.set_status(schema.WORKING)
         self._task.history.append(message)
         self.is_due = True
+
+    def receive_from_parent(self, answer: Proto, caller: str) -> None:
+        """Takes an answer if the task is asking, unless it has taken one with the same id and content."""
+        if self.state not in schema.ASKING:
+            return
+        if answer.message_id:
+            for name in ("role", "task_id", "context_id"):
+                answer.ClearField(name)
+            serialized = answer.SerializeToString(deterministic=True)
+            if serialized in self._taken_answers:
+                return
+            self._taken_answers.add(serialized)
+        self.receive(answer, caller)
 
     def wake_if_due(self) -> None:
         if self.wait is None:

@@ -134,7 +134,10 @@ class Turn(BaseTurn):
 
     @_must_be_awaited
     async def answer_child(self, key: str, message: str | JsonObject) -> None:
-        """Answers a child's question. It does nothing if the child is not asking, or an earlier attempt did this."""
+        """Answers a child's question. It does nothing if the child is not asking, or an earlier attempt did this.
+
+        A dict with a `messageId` counts once: the child does not take the same id and content again.
+        """
         await self._children.answer(key, message)
 
     async def _check_awaited(self) -> None:

@@ -96,6 +96,23 @@ async def relay(turn):
     return child.text if child.succeeded else turn.wait(children="all")
 
 
+async def interview(turn):
+    """Asks five questions, and replies with the answers."""
+    heard = turn.state.setdefault("heard", [])
+    heard.append(turn.text)
+    return turn.ask("Sure?") if len(heard) <= 5 else " ".join(heard[1:])
+
+
+async def insist(turn):
+    await turn.call("a", "self", "interview")
+    yes = {"messageId": "m", "parts": [{"text": "yes"}]}
+    unnamed = {"parts": [{"text": "ok"}]}
+    for answer in (yes, yes, yes | {"parts": [{"text": "no"}]}, yes, yes | {"messageId": "n"}, unnamed, unnamed):
+        await turn.await_child("a")
+        await turn.answer_child("a", answer)
+    return (await turn.await_child("a")).text
+
+
 async def tree(turn, depth):
     if depth == "0":
         return "1"
