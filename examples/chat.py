@@ -57,7 +57,7 @@ def main() -> None:
         return
 
     conversation: Conversation = [*(turn.get("checkpoint") or []), {"role": "user", "content": text}]
-    artifact_id = f"reply-{len(conversation) // 2 + 1}"
+    artifact_id = f"reply-{len(conversation) // 2 + 1}-{turn['taskId']}"
     reply = ""
     for piece in complete(conversation):
         # The first piece replaces whatever an interrupted attempt left behind.

@@ -64,7 +64,7 @@ def test_a_piece_is_visible_before_the_model_has_finished(chat):
     task_id = server.rest.start("Count")
     partial = server.rest.await_task(task_id, lambda task: task.get("artifacts"), "the first piece arrives")
     release.set()
-    assert (state(partial), texts(artifact(partial, "reply-1"))) == ("WORKING", ["one"])
+    assert (state(partial), texts(artifact(partial, f"reply-1-{task_id}"))) == ("WORKING", ["one"])
     assert status_text(server.rest.await_end(task_id)) == "one two"
 
 

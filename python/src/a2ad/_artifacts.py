@@ -16,21 +16,31 @@ _HASH_DIGITS = 16
 
 
 class ArtifactIds:
-    """A rerun makes the same ids, so its artifacts replace those of the attempt before. A wake makes new ones."""
+    """A rerun makes the same ids, so its artifacts replace those of the attempt before. A wake makes new ones.
+
+    No two tasks share an id, since some clients pass an artifact on as a message with the artifact's id.
+    """
 
     def __init__(self, request: Proto) -> None:
         self._request = request
         self._taken: dict[str, int] = {}
+        self._written = set(request.written_artifact_ids)
 
     def take(self, name: str) -> str:
         """Returns the id of the next artifact with this name."""
-        return _fitted(take_name(self._stem(name), self._taken))
+        return self._unique(take_name(self._stem(name), self._taken))
 
     @contextmanager
     def trying(self, name: str) -> Iterator[str]:
         """Like `take`, but gives the id back if the block raises."""
         with trying_name(self._stem(name), self._taken) as artifact_id:
-            yield _fitted(artifact_id)
+            yield self._unique(artifact_id)
+
+    def _unique(self, id_in_task: str) -> str:
+        # An attempt that ran on release 2 of this package added nothing for the task.
+        if (old_id := _fitted(id_in_task)) in self._written:
+            return old_id
+        return _fitted(f"{id_in_task}-{_hash(self._request.task_id.encode())}")
 
     def _stem(self, name: str) -> str:
         wake = f".{self._request.wakes}" if self._request.wakes else ""
@@ -43,4 +53,8 @@ def _fitted(artifact_id: str) -> str:
     if len(encoded) <= _MAX_ID_BYTES and not _CONTROL_CHARACTER.search(artifact_id):
         return artifact_id
     beginning = encoded[: _MAX_ID_BYTES - _HASH_DIGITS - 1].decode(errors="ignore")
-    return f"{_CONTROL_CHARACTER.sub('_', beginning)}-{hashlib.sha256(encoded).hexdigest()[:_HASH_DIGITS]}"
+    return f"{_CONTROL_CHARACTER.sub('_', beginning)}-{_hash(encoded)}"
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:_HASH_DIGITS]

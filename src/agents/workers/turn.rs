@@ -43,8 +43,13 @@ pub(super) async fn run(pool: &Pool, turn: Turn) -> AgentResult {
         Some(_) if !assignment.worker.omits_past => Box::pin(turn.task_with_past()).await?,
         brief => brief.cloned(),
     };
+    let written_artifact_ids = match turn.attempt() > 1 {
+        true => Box::pin(turn.written_artifact_ids()).await?,
+        false => Vec::new(),
+    };
     let turns = vec![worker::Turn {
         task,
+        written_artifact_ids,
         ..describe(pool, &turn, assignment.id, memory.unwrap_or_default())
     }];
     assignment.worker.send(FromServer { turns, ..Default::default() });
@@ -97,6 +102,7 @@ fn describe(pool: &Pool, turn: &Incoming, id: u64, memory: String) -> worker::Tu
         .into(),
         wakes: turn.wakes(),
         message_position: turn.message_position(),
+        written_artifact_ids: Vec::new(),
     }
 }
 

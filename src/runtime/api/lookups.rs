@@ -48,15 +48,20 @@ impl Incoming {
         self.view_before_message(&view).await
     }
 
-    /// The ids of the artifacts that have changed since the turn's message, and the task before that.
-    pub(crate) async fn artifacts_changed_since_message(&self) -> Result<(Vec<String>, Task)> {
+    /// The ids of the artifacts that have changed since the turn's message.
+    pub(crate) async fn written_artifact_ids(&self) -> Result<Vec<String>> {
         let index = self.retry(|| async {
             let Some(head) = self.head(self.task_id()).await? else { return Ok(Vec::new()) };
             Ok(self.reader().artifact_index(&head).await?.entries)
         });
         let after = self.attempt.request.after;
         let changed = index.await?.into_iter().filter(|entry| entry.last_seq > after);
-        let ids = Vec::from_iter(changed.map(|entry| entry.header.id));
+        Ok(changed.map(|entry| entry.header.id).collect())
+    }
+
+    /// The ids of the artifacts that have changed since the turn's message, and the task before that.
+    pub(crate) async fn artifacts_changed_since_message(&self) -> Result<(Vec<String>, Task)> {
+        let ids = self.written_artifact_ids().await?;
         let view = View { history: Some(0), ..View::default() };
         let before = if ids.is_empty() { None } else { self.view_before_message(&view).await? };
         Ok((ids, before.unwrap_or_default()))
