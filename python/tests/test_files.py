@@ -11,9 +11,11 @@ import sqlite3
 import threading
 
 import pytest
+from a2ad._artifacts import ArtifactIds
+from a2ad._schema import TurnRequest
 from a2ad.testing import send
 
-from support import command, output, said, state, wait_for
+from support import command, said, state, wait_for
 
 MIB = 1 << 20
 # This is more than one event may hold in `a2ad.testing`.
@@ -151,8 +153,9 @@ def test_a_file_that_is_under_way_when_the_turn_ends_is_replaced_by_a_note():
 def test_the_server_keeps_no_byte_of_a_file_whose_source_raised(server):
     task = server.send("break_upload")
     assert (state(task), parts_of(task)) == ("COMPLETED", [INCOMPLETE])
-    with server.open(f"/tasks/{task['id']}/artifacts/sales.csv-1") as response:
-        assert [response.read().decode()] == output(task)
+    with server.open(f"/tasks/{task['id']}/artifacts/{task['artifacts'][0]['artifactId']}") as response:
+        assert response.status == 400
+        assert "the file is incomplete" in response.read().decode()
 
 
 class AsyncFile:
@@ -244,5 +247,6 @@ def test_a_large_file_is_never_held_whole_and_can_be_downloaded(server, tmp_path
     assert state(task) == "COMPLETED"
     grown_kib = int(said(task))
     assert grown_kib < 50 << 10
-    with server.open(f"/tasks/{task_id}/artifacts/big-1") as response:
+    artifact_id = ArtifactIds(TurnRequest(task_id=task_id)).take("big")
+    with server.open(f"/tasks/{task_id}/artifacts/{artifact_id}") as response:
         assert hashlib.file_digest(response, "sha256").digest() == written.digest()

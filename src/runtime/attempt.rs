@@ -15,12 +15,12 @@ use tracing::Instrument;
 use super::api::Ending;
 use super::children::Children;
 use super::driver::TurnDriver;
-use super::{Incoming, Outcome, QuotaPermit, Refused, Staged, Stopped, Turn, clock};
+use super::{Incoming, Outcome, QuotaPermit, Read, Refused, Staged, Stopped, Turn, clock};
 use crate::basics::budget::Reservation;
 use crate::basics::supervise::catch_panic;
 use crate::error::{Error, Kind, Result, chain};
-use crate::proto::{JsonText, Task};
-use crate::task::{Input, StopReason, TurnRequest, Wait, WokenBy, check};
+use crate::proto::{JsonText, Message, Task};
+use crate::task::{Input, StopReason, TurnRequest, View, Wait, WokenBy, check};
 
 /// How long a stopped agent may take to tidy up before its future is dropped.
 pub(crate) const GRACE: Duration = Duration::from_secs(3);
@@ -143,7 +143,13 @@ impl Attempt {
         let cause = match agent.take_output() {
             None => return,
             Some(Ok(Ok(Outcome(Ending::Unavailable(reason))))) => {
-                return self.decline(reason);
+                return Box::pin(self.decline(reason)).await;
+            }
+            Some(Ok(Ok(Outcome(Ending::Refused { refusal, then })))) => {
+                let question = Box::pin(self.answered_question()).await;
+                // A turn that was stopped already has its ending.
+                let _ = self.write(Input::Refuse { refusal, then, question }, Staged::default());
+                return;
             }
             Some(Ok(Ok(Outcome(Ending::Park { wait, checkpoint, memory })))) => {
                 return self.park(wait, Staged { checkpoint, memory, child: None });
@@ -233,10 +239,27 @@ impl Attempt {
         Ok(())
     }
 
-    fn decline(&self, reason: String) {
+    async fn decline(&self, reason: String) {
+        let question = self.answered_question().await;
         if self.turn.stop.reason().is_none() {
             tracing::warn!(reason, "the agent is unavailable");
-            self.turn.apply(Input::Unavailable { reason, request: self.request.clone() });
+            let input = Input::Unavailable { reason, request: self.request.clone(), question };
+            let _ = self.write(input, Staged::default());
         }
+    }
+
+    /// Reads the status message that the turn's message answers, if there is one.
+    async fn answered_question(&self) -> Option<Box<Message>> {
+        let seq = self.request.after;
+        if seq == 0 || !self.request.answers().is_interrupted() {
+            return None;
+        }
+        let TurnDriver { runner, writer, .. } = &self.turn;
+        let view = View::BRIEF;
+        let read = || async {
+            let head = runner.reader.head(&writer.scope, writer.id).await?;
+            runner.reader.decoded(Read { seq, ..Read::of(&head, &view) }, &mut self.reserve()).await
+        };
+        self.read_within_budget(read).await?.status?.message.map(Box::new)
     }
 }

@@ -19,8 +19,8 @@ use crate::error::{Error, Kind, Result};
 use crate::proto::{Message, Role, Task, TaskState, new_id};
 use crate::store::{ChildLink, Scope};
 use crate::task::{
-    Ancestry, CallRecord, Change, Input, Parent, PastCall, Status, StopReason, TurnRequest, View,
-    check,
+    Ancestry, AnswerId, CallRecord, Change, Input, Parent, PastCall, Status, StopReason,
+    TurnRequest, View, check,
 };
 
 /// How many ancestors a task may have.
@@ -126,9 +126,7 @@ impl Attempt {
         trace: &Trace,
     ) -> Result<bool, Stopped> {
         let Child { id, scope, answers, .. } = self.stored_child(key, |it| it.answers += 1).await?;
-        // A rerun makes the same ids, so that its answers are recognised as repeats.
-        let TurnRequest { after, wakes, .. } = *self.request;
-        let message_id = format!("{}-{after}-{wakes}-{answers}", self.task_id);
+        let message_id = AnswerId::format(&self.task_id, &self.request, answers, &message);
         let message =
             Message { message_id, task_id: id.to_string(), context_id: String::new(), ..message };
         let refuse = |error| self.refuse(&format!("answer to {:?}", short(key)), error);
@@ -173,7 +171,7 @@ impl Attempt {
     }
 
     /// Reads through any outage. It gives up on finding memory in the end, since the turn itself may hold it.
-    async fn read_within_budget<T, F: Future<Output = Result<T>>>(
+    pub(super) async fn read_within_budget<T, F: Future<Output = Result<T>>>(
         &self,
         read: impl Fn() -> F,
     ) -> Option<T> {

@@ -39,7 +39,7 @@ pub(crate) use replicas::{ChangePoller, LeaseRenewer};
 pub(crate) use rescuer::Rescuer;
 pub(crate) use runner::{AgentRunner, Rules, Turns};
 pub(crate) use scheduler::Scheduler;
-pub(crate) use start::{Delivery, Started};
+pub(crate) use start::{Delivery, Started, check_context};
 pub(crate) use sweeper::Sweeper;
 pub use verify::Verification;
 pub(crate) use work_stealer::WorkStealer;

@@ -15,7 +15,7 @@ use crate::basics::budget::Reservation;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{Message, Role};
 use crate::store::{ChildLink, Head, Scope, WEBHOOKS_PER_TASK, new_context_id};
-use crate::task::{Artifacts, Input, TurnRequest, View};
+use crate::task::{AnswerId, Artifacts, Input, TurnRequest, View};
 
 /// How often an operation starts over after losing a race for its task.
 pub(super) const RACE_RETRIES: usize = 8;
@@ -228,8 +228,8 @@ impl AgentRunner {
             }
         }
         if request.parent.is_some() {
-            let history = self.history(&head).await?;
-            if history.iter().any(|it| it.message_id == request.message.message_id) {
+            let id = AnswerId::parse(&request.message.message_id);
+            if self.reader.past_answers(&head).await?.iter().any(|it| id.repeats(it)) {
                 return Err(Kind::UnsupportedOperation.because("the child has had this answer"));
             }
         }
@@ -308,13 +308,19 @@ fn is_last_of(message: &Message, history: &[Message]) -> bool {
     last.is_some_and(|it| it.message_id == message.message_id && it.parts == message.parts)
 }
 
-fn check_answerable(head: &Head, context_id: &str) -> Result<()> {
+/// Checks the context's id that an answer has, which may be empty.
+pub(crate) fn check_context(head: &Head, context_id: &str) -> Result<()> {
     if !context_id.is_empty() && context_id != head.context_id {
         return Err(Error::invalid(
             "message.contextId",
             "is not the task's context; leave it out or give the task's",
         ));
     }
+    Ok(())
+}
+
+fn check_answerable(head: &Head, context_id: &str) -> Result<()> {
+    check_context(head, context_id)?;
     let advice = match head.at.state {
         state if state.is_interrupted() => return Ok(()),
         state if state.is_terminal() => {

@@ -13,7 +13,9 @@ use crate::basics::offload::HEAVY_BYTES;
 use crate::error::{Error, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Role, SendMessageRequest, Struct, Update};
-use crate::runtime::{Delivery, Follower, QuotaPermit, Read, Started};
+use crate::runtime::{
+    Delivery, Follower, QuotaPermit, Read, Started, check_context, parse_task_id,
+};
 use crate::store::Scope;
 use crate::task::{Event, REPEAT_KEY, TaskFold, TurnRequest, View, check};
 
@@ -168,7 +170,8 @@ impl Service {
         let (mut request, _webhook_permit) = self.check_send(call, &target, request).await?;
         let Target { tenant, scope } = target;
         request.dedupe_key = Some(match recognises_repeats {
-            true => key_of(call, &scope, &request.message),
+            true if request.message.task_id.is_empty() => key_of(call, &scope, &request.message),
+            true => Box::pin(self.key_of_answer(call, &scope, &mut request.message)).await?,
             // No other call has this key, but the server can still find its own write by it.
             false => Uuid::now_v7().into(),
         });
@@ -203,6 +206,24 @@ impl Service {
             }
             first => first.map_or(Ok(()), |event| task.apply(event)).map(|()| Opening::Task(task)),
         }
+    }
+
+    /// An answer has the same key with its task's `contextId` as without it.
+    async fn key_of_answer(
+        &self,
+        call: &Call,
+        scope: &Scope,
+        answer: &mut Message,
+    ) -> Result<Vec<u8>> {
+        self.reader.health.check_reachable()?;
+        let head = self.reader.head(scope, parse_task_id(&answer.task_id)?).await?;
+        check_context(&head, &answer.context_id)?;
+        answer.context_id.clear();
+        let key = key_of(call, scope, answer);
+        // Release 2 left the context's id in the key, if the answer had it.
+        answer.context_id = head.context_id;
+        let old_key = key_of(call, scope, answer);
+        Ok(if self.reader.store.dedupe_key(&old_key).await?.is_some() { old_key } else { key })
     }
 
     /// The task as far as it has been followed. Its message was accepted, so this is never refused for
@@ -280,15 +301,16 @@ fn key_of(call: &Call, scope: &Scope, message: &Message) -> Vec<u8> {
     digest(&pieces).into()
 }
 
-/// Whether Microsoft's Agent Framework is passing an agent's answer on under the id of its artifact, such
-/// as `output-1`. Two such messages can be equal and yet both be meant. That client gives the messages
-/// that it makes itself a UUID, and shows itself by empty metadata on a message and on each of its parts.
+/// Whether Microsoft's Agent Framework is passing an agent's answer on under the id of its artifact, and
+/// that id is the same in every task. Two such messages can be equal and yet both be meant.
+///
+/// That client shows itself by putting metadata, even if it is empty, on a message and on each of its
+/// parts. An id that was chosen to be unique has a digit, and a fixed one such as `answer` has none. The
+/// exception is `output-1`, which is what release 2's Python package calls a task's text.
 fn has_borrowed_id(message: &Message) -> bool {
-    let is_empty =
-        |metadata: &Option<Struct>| metadata.as_ref().is_some_and(|it| it.0.fields.is_empty());
-    is_empty(&message.metadata)
-        && message.parts.iter().all(|part| is_empty(&part.metadata))
-        && Uuid::try_parse(&message.message_id).is_err()
+    let id = &message.message_id;
+    let is_fixed = id == "output-1" || !id.contains(|it: char| it.is_ascii_digit());
+    is_fixed && message.metadata.is_some() && message.parts.iter().all(|it| it.metadata.is_some())
 }
 
 /// Says in an agent's error that it is the answer to an earlier copy of the message.

@@ -42,6 +42,9 @@ pub(crate) struct Event {
     /// The call that made the child which this status names.
     #[prost(message, optional, boxed, tag = "12")]
     pub(crate) call: Option<Box<CallRecord>>,
+    /// The status's message is a question that the history already has.
+    #[prost(bool, tag = "13")]
+    pub(crate) asks_again: bool,
     /// The error that the sender of the turn's message gets in place of this event.
     #[prost(message, optional, boxed, tag = "9")]
     pub(crate) refusal: Option<Box<Refusal>>,

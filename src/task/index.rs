@@ -62,6 +62,7 @@ impl StatusIndex {
                 // A status that only repeats its message, id and all, says nothing new.
                 if let Some(said) = status.as_ref().and_then(|status| status.message.as_ref())
                     && self.task.history.last() != Some(said)
+                    && !event.asks_again
                 {
                     self.add_message(said.clone());
                 }

@@ -1,6 +1,7 @@
 //! The lifecycle as pure functions: what a turn may do, which event may follow, and what each
 //! event does to a task.
 
+mod answer_id;
 mod calls;
 pub(crate) mod check;
 mod event;
@@ -22,13 +23,14 @@ mod weight;
 pub use turn::StopReason;
 pub use wait::{Wait, WokenBy};
 
+pub(crate) use answer_id::{AnswerId, PastAnswer};
 pub(crate) use calls::{Ancestry, CallRecord, PastCall};
 #[cfg(feature = "upstream")]
 pub(crate) use event::drop_closing_part;
 pub(crate) use event::{Event, Refusal, Run};
 pub(crate) use index::{ArtifactEntry, ArtifactIndex, Content, StatusIndex};
 pub(crate) use inline::{ESCAPED, InlineLimit};
-pub(crate) use open_files::incomplete_file;
+pub(crate) use open_files::{INCOMPLETE_FILE, incomplete_file};
 pub(crate) use packed::{ARTIFACT_OVERHEAD, Artifacts, PackedTask, Rope, TaskFold, View};
 pub(crate) use parts::field_len;
 pub(crate) use progress::{Change, Position, Progress, Status};

@@ -50,7 +50,10 @@ pub(super) struct Chunk {
     pub(super) continues_file: bool,
 }
 
-/// What is shown in place of a file that was cut short.
+/// What is shown in place of a file that was cut short. It is part of the stored format: an artifact
+/// that holds just this text stands for such a file, whether it came from here, a worker or an upstream.
+pub(crate) const INCOMPLETE_FILE: &str = "This file is incomplete, so its content was removed.";
+
 pub(crate) fn incomplete_file() -> Part {
-    Part::text("This file is incomplete, so its content was removed.")
+    Part::text(INCOMPLETE_FILE)
 }

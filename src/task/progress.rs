@@ -43,6 +43,8 @@ pub(crate) struct Status {
     pub(crate) metadata: Option<Struct>,
     /// The agent waits for credentials without ending its turn.
     pub(crate) keeps_running: bool,
+    /// The message is a question that the history already has.
+    pub(crate) asks_again: bool,
     /// The agent was unavailable for this reason, so the task goes back to waiting.
     pub(crate) declined: Option<Box<str>>,
     /// The agent has answered the turn's message with this error.
@@ -81,6 +83,11 @@ impl Change {
 impl Status {
     pub(crate) fn new(state: TaskState, message: Option<Message>) -> Self {
         Self { state, message: message.map(Box::new), ..Self::default() }
+    }
+
+    /// The status of a task that goes back to its question, since the answer was not taken.
+    pub(crate) fn asking_again(state: TaskState, question: Option<Box<Message>>) -> Self {
+        Self { state, message: question, asks_again: true, ..Self::default() }
     }
 
     pub(crate) fn ends_turn(&self) -> bool {
@@ -266,6 +273,7 @@ impl Progress {
             ends_turn,
             declined: new.declined.map(Into::into),
             refusal: new.refusal,
+            asks_again: new.asks_again,
             call: new.call,
             ..Event::showing(Payload::StatusUpdate(TaskStatusUpdateEvent {
                 status: Some(status(new.state, message, stamp)),

@@ -47,10 +47,12 @@ pub(crate) enum Input {
     Output(Change),
     /// The agent ends its turn by waiting. The turn that wakes the task will have this request.
     Park(Arc<TurnRequest>, Wait),
-    /// The agent cannot take the message of this request now.
-    Unavailable { reason: String, request: Arc<TurnRequest> },
-    /// The agent answers with an error. If there is a task, it goes to the state `then`.
-    Refuse { refusal: Box<Refusal>, then: TaskState },
+    /// The agent cannot take the message of this request now. If that is an answer, the task asks its
+    /// `question` again.
+    Unavailable { reason: String, request: Arc<TurnRequest>, question: Option<Box<Message>> },
+    /// The agent answers with an error. If there is a task, it goes to the state `then`, in which it
+    /// either has failed or asks its `question` again.
+    Refuse { refusal: Box<Refusal>, then: TaskState, question: Option<Box<Message>> },
     /// The agent has lost its work, and gives the attempt up.
     CutShort { reason: String, max_attempts: u32 },
     /// No worker has confirmed the attempt, so it is given back unused.
@@ -195,14 +197,13 @@ impl TurnState {
             (Running { .. }, Input::Reply(message)) => {
                 self.output(Change::Status(Status::new(TaskState::Completed, Some(*message))))
             }
-            (Undecided { .. }, Input::Unavailable { reason, request }) => {
+            (Undecided { .. }, Input::Unavailable { reason, request, .. }) => {
                 forgetting(request, self.output(Change::Decline(reason)))
             }
-            (Running { .. }, Input::Unavailable { reason, request })
+            (Running { .. }, Input::Unavailable { reason, request, question })
                 if request.answers().is_interrupted() =>
             {
-                let mut waiting_again =
-                    Status::new(request.answers(), Some(reason.as_str().into()));
+                let mut waiting_again = Status::asking_again(request.answers(), question);
                 waiting_again.declined = Some(reason.into());
                 forgetting(request, self.output(Change::Status(waiting_again)))
             }
@@ -210,8 +211,11 @@ impl TurnState {
             (Undecided { .. }, Input::Refuse { refusal, .. }) => {
                 self.output(Change::Refuse(refusal))
             }
-            (Running { .. }, Input::Refuse { refusal, then }) => {
-                let status = Status::new(then, Some(refusal.text.as_str().into()));
+            (Running { .. }, Input::Refuse { refusal, then, question }) => {
+                let status = match then.is_interrupted() {
+                    true => Status::asking_again(then, question),
+                    false => Status::new(then, Some(refusal.text.as_str().into())),
+                };
                 self.output(Change::Status(Status { refusal: Some(refusal), ..status }))
             }
             (Running { attempt }, Input::CutShort { max_attempts, .. })

@@ -231,7 +231,12 @@ async fn an_unavailable_agent_leaves_no_task_and_a_waiting_task_waiting() {
     assert_eq!(client.list(json!({})).await.unwrap().total_size, 0);
 
     let task = client.run("ask").await;
-    assert_eq!(client.send(answer_to(&task, "later")).await.unwrap_err(), refusal);
+    for _ in 0..2 {
+        assert_eq!(client.send(answer_to(&task, "later")).await.unwrap_err(), refusal);
+    }
+    let waiting = client.get(&task.id).await.unwrap();
+    assert_eq!(history(&waiting), ["ask", "Well?", "later", "later"]);
+    assert_eq!(waiting.status.unwrap().message, task.status.clone().unwrap().message);
     assert_eq!(client.run(answer_to(&task, "now")).await.state(), TaskState::Completed);
 }
 

@@ -37,6 +37,7 @@ on_both_stores!(
     a_parent_wakes_once_with_all_its_children_and_each_names_the_other,
     a_wait_for_any_wakes_once_for_each_ending_and_a_timer_ends_it_too,
     a_question_wakes_the_parent_which_asks_its_client_and_answers_once,
+    an_answer_with_an_id_counts_once_unless_it_was_declined,
     an_ending_cancels_the_unfinished_tree_except_what_is_detached,
     a_loop_of_agents_ends_at_the_limit_on_depth,
     parents_that_wait_in_place_starve_no_child_of_a_slot_or_a_quota,
@@ -144,7 +145,9 @@ async fn a_question_wakes_the_parent_which_asks_its_client_and_answers_once(buil
                 task.call(Call::new("slow", "demo", "sleep 600000")).await?;
             }
             (answer, None) => {
-                let is_taken = task.answer_child("asks", format!("child: {answer}")).await?;
+                // Each attempt makes up another id.
+                let answer = Message::user(format!("child: {answer}"));
+                let is_taken = task.answer_child("asks", answer).await?;
                 assert_eq!(is_taken, task.attempt() == 1);
                 let child = task.await_child("asks").await?;
                 if child.state() == TaskState::Completed {
@@ -167,6 +170,39 @@ async fn a_question_wakes_the_parent_which_asks_its_client_and_answers_once(buil
     assert_eq!(said(&client.run(answer_to(&task, "Porto")).await), "When?");
     let done = client.run(answer_to(&task, "May")).await;
     assert_eq!(said(&done), "child, Where?, child: Porto, When?, child: May");
+}
+
+async fn an_answer_with_an_id_counts_once_unless_it_was_declined(builder: Builder) {
+    async fn agent(turn: Turn) -> AgentResult {
+        match &*turn.text() {
+            "parent" => {}
+            "busy" => return Ok(turn.unavailable("later")),
+            _ => return Ok(turn.accept().input_required("Sure?")),
+        }
+        let task = turn.accept();
+        task.call(Call::new("asks", "", "child")).await?;
+        let mut taken = Vec::new();
+        for (id, text) in [
+            ("a", "yes"),
+            ("a", "yes"),
+            ("a", "no"),
+            ("b", "yes"),
+            ("", "yes"),
+            ("", "yes"),
+            ("c", "busy"),
+            ("c", "busy"),
+        ] {
+            task.await_child("asks").await?;
+            let answer = Message { message_id: id.into(), ..text.into() };
+            taken.push(task.answer_child("asks", answer).await?);
+        }
+        Ok(task.complete_with(format!("{taken:?}")))
+    }
+    let (_server, client, _) = serve(builder, AgentConfig::new(agent)).await;
+    assert_eq!(
+        said(&client.run("parent").await),
+        "[true, false, true, true, true, true, true, true]"
+    );
 }
 
 async fn an_ending_cancels_the_unfinished_tree_except_what_is_detached(builder: Builder) {

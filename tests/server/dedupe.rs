@@ -163,6 +163,48 @@ async fn a_repeated_answer_gets_the_task_as_it_is_and_answers_no_later_question(
     }
 }
 
+#[tokio::test]
+async fn an_answer_is_the_same_with_and_without_its_context_and_is_refused_with_another() {
+    let (_server, client) = Embedded::of(inquisitive).await;
+    for has_context in [[true, false], [false, true]] {
+        let task = client.run("refund").await;
+        let yes = answer_to(&task, "yes");
+        for has_context in has_context {
+            let context_id = if has_context { task.context_id.clone() } else { String::new() };
+            assert_eq!(client.run(Message { context_id, ..yes.clone() }).await.history.len(), 4);
+        }
+        let refusal = client.send(Message { context_id: "other".into(), ..yes }).await.unwrap_err();
+        assert_eq!(refusal.code, tonic::Code::InvalidArgument);
+    }
+}
+
+#[tokio::test]
+async fn an_answer_that_release_2_stored_with_its_context_in_the_key_is_still_a_repeat() {
+    use prost::Message as _;
+    use sha2::Digest;
+
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("a2ad.db");
+    let store = format!("sqlite:{}", path.display());
+    let server = Daemon::start(&["--store", &store, "--demo"]).await;
+    let task = server.client().run("ask").await;
+    let yes = Message { context_id: task.context_id.clone(), ..answer_to(&task, "yes") };
+    let done = server.client().run(yes.clone()).await;
+
+    let mut key = sha2::Sha256::new();
+    for piece in [&b""[..], b"anonymous", &yes.encode_to_vec()] {
+        key.update((piece.len() as u64).to_be_bytes());
+        key.update(piece);
+    }
+    let database = rusqlite::Connection::open(&path).unwrap();
+    let changed =
+        database.execute("UPDATE receipts SET key = ?1 WHERE after > 0", [&key.finalize()[..]]);
+    assert_eq!(changed.unwrap(), 1);
+    for answer in [yes.clone(), Message { context_id: String::new(), ..yes }] {
+        assert_eq!(server.client().run(answer).await.status, done.status);
+    }
+}
+
 async fn a_declined_message_can_be_sent_again(store: &str) {
     let is_up = AtomicBool::new(false);
     let agent = move |turn: Turn| {
@@ -206,6 +248,10 @@ async fn only_a_message_with_an_id_that_microsofts_client_has_borrowed_is_told_a
     let uuid = uuid::Uuid::new_v4().simple().to_string();
     for (id, metadata, expected) in [
         ("output-1", json!({}), [false, true, false]),
+        ("answer", json!({}), [false, true, false]),
+        ("answer", json!({"score": 1}), [false, true, false]),
+        ("answer", json!(null), [false, true, true]),
+        ("invoice-42", json!({}), [false, true, true]),
         (&uuid, json!({}), [false, true, true]),
         ("invoice-42", json!(null), [false, true, true]),
     ] {

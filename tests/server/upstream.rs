@@ -95,6 +95,33 @@ async fn everything_passes_through_on_each_binding_and_version_streamed_or_polle
 }
 
 #[tokio::test]
+async fn an_answer_that_the_upstream_declines_in_its_stream_is_taken_when_it_is_sent_again() {
+    let case = async |binding| {
+        let is_up = std::sync::atomic::AtomicBool::new(true);
+        let agent = move |turn: a2ad::Turn| {
+            let is_up = is_up.fetch_not(std::sync::atomic::Ordering::SeqCst);
+            async move {
+                Ok(match (is_up, &*turn.text()) {
+                    (false, _) => turn.unavailable("later"),
+                    (true, "ask") => turn.accept().input_required("Sure?"),
+                    (true, _) => turn.reply("Done."),
+                })
+            }
+        };
+        let (upstream, _) = Embedded::of(agent).await;
+        let (url, _card) = narrowed(&upstream, binding, true).await;
+        let (_front, client) = Embedded::of(Upstream::new(&url).unwrap()).await;
+        let asked = client.run("ask").await;
+        let yes = answer_to(&asked, "yes");
+        assert_eq!(client.send(yes.clone()).await.unwrap_err().code, Code::Unavailable);
+        let waiting = client.get(&asked.id).await.unwrap();
+        assert_eq!((waiting.state(), &*said(&waiting)), (TaskState::InputRequired, "Sure?"));
+        assert_eq!(history(&client.run(yes).await), ["ask", "Sure?", "yes", "yes", "Done."]);
+    };
+    futures_util::future::join_all((0..4).map(case)).await;
+}
+
+#[tokio::test]
 async fn after_each_crash_it_rejoins_with_no_chunk_lost_or_doubled() {
     let (upstream, behind) = Embedded::of(Demo::default()).await;
     let mut front = Daemon::start(&["--upstream", &upstream.url("")]).await;

@@ -22,6 +22,7 @@ _CHUNK_BYTES = 1 << 20
 _IN_MEMORY = (bytes, bytearray, memoryview)
 _UNKNOWN_TYPE = "application/octet-stream"
 _COMPRESSED_TYPES = {"gzip": "application/gzip", "bzip2": "application/x-bzip2", "xz": "application/x-xz"}
+# The server knows this text, and refuses the download of an artifact that holds just it.
 _INCOMPLETE = "This file is incomplete, so its content was removed."
 
 

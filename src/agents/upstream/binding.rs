@@ -48,6 +48,16 @@ impl UpstreamError {
     pub(super) fn is_outage(&self) -> bool {
         matches!(self, Self::Down(_) | Self::Interrupted(_))
     }
+
+    /// Whether the error may be the upstream's way to say that it cannot take a message now. JSON-RPC
+    /// has no code of its own for that, so it comes as the general server error.
+    pub(super) fn may_be_unavailable(&self) -> bool {
+        match self {
+            Self::Down(_) => true,
+            Self::Broken(cause) => cause.starts_with("-32000 "),
+            Self::Interrupted(_) | Self::NotFound | Self::Refused(_) => false,
+        }
+    }
 }
 
 #[async_trait]

@@ -16,7 +16,7 @@ use crate::agents::forwarder::EventForwarder;
 use crate::basics::backoff::Backoff;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Artifact, Message, Part, Task, TaskState, TaskStatus, TaskStatusUpdateEvent};
-use crate::{AgentResult, Stopped, TaskHandle};
+use crate::{AgentResult, BoxError, Stopped, TaskHandle};
 
 /// The pause between reads grows from the first of these to the second while nothing changes.
 const POLL_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
@@ -33,6 +33,11 @@ const STORE_LAG_LIMIT: Duration = Duration::from_secs(15);
 const REPLY_STALL_LIMIT: Duration = Duration::from_secs(5);
 /// How long a stream may stay open and silent after a message, before that counts as the whole reply.
 pub(super) const REPLY_IDLE_LIMIT: Duration = Duration::from_secs(30);
+
+/// What a client is told when it should send its message again.
+pub(super) const UNAVAILABLE: &str = "the upstream agent is unavailable; try again";
+/// The JSON-RPC code with which the upstream's refusal of an answer is passed on.
+const INVALID_PARAMS: i32 = -32602;
 
 pub(super) struct RemoteFollower<'a> {
     upstream: &'a Upstream,
@@ -51,6 +56,10 @@ pub(super) struct RemoteFollower<'a> {
     reply: Option<Message>,
     /// When the upstream last reported an error in its stream, unless it has gone on since.
     error_at: Option<Instant>,
+    /// The error with which the last stream ended, until the remote task has been read.
+    stream_error: Option<UpstreamError>,
+    /// The checkpoint as the turn found it, which names the question that its message answers.
+    answered: Remote,
 }
 
 /// How a stream ended the turn: with a status, or with the task as a whole.
@@ -74,6 +83,7 @@ impl<'a> RemoteFollower<'a> {
         Self {
             upstream,
             headers,
+            answered: remote.clone(),
             remote,
             saved,
             ours,
@@ -83,6 +93,7 @@ impl<'a> RemoteFollower<'a> {
             last_update: now,
             reply: None,
             error_at: None,
+            stream_error: None,
         }
     }
 
@@ -121,6 +132,22 @@ impl<'a> RemoteFollower<'a> {
                 Ok(task) => task,
                 Err(error) => return give_up(self.forwarder.task, &self.remote, error),
             };
+            match self
+                .stream_error
+                .take()
+                .filter(|_| self.answered.still_asks(task.status.as_ref()))
+            {
+                Some(UpstreamError::Refused(reason)) => {
+                    return Ok(self
+                        .back_to_question()
+                        .await?
+                        .refuse_answer(INVALID_PARAMS, reason));
+                }
+                Some(error) if error.may_be_unavailable() => {
+                    return Ok(self.back_to_question().await?.decline_answer(UNAVAILABLE));
+                }
+                _ => {}
+            }
             // An outage does not count as standing still.
             self.error_at = self.error_at.map(|time| time + asked.elapsed());
             events = self.subscription(&task);
@@ -133,6 +160,15 @@ impl<'a> RemoteFollower<'a> {
                 POLL_PAUSES[0]
             };
         }
+    }
+
+    /// Records that the remote question is still open, since the upstream has not taken the answer.
+    async fn back_to_question(self) -> Result<TaskHandle, BoxError> {
+        let task = self.forwarder.task;
+        if self.saved != self.answered {
+            task.save_checkpoint(serde_json::to_value(&self.answered)?).await?;
+        }
+        Ok(task)
     }
 
     /// The further events of a running task, if the upstream can give them. Otherwise it is polled.
@@ -175,6 +211,7 @@ impl<'a> RemoteFollower<'a> {
                     tracing::warn!(%error, "the upstream's stream broke; reading its task instead");
                     self.forward_reply().await?;
                     self.error_at = (!error.is_outage()).then(Instant::now);
+                    self.stream_error = Some(error);
                     return Ok(None);
                 }
                 Some(Ok(Payload::Message(more))) => {

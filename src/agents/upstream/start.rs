@@ -80,7 +80,7 @@ pub(super) async fn run(upstream: &Upstream, turn: Turn) -> AgentResult {
         }
         Err(error @ UpstreamError::Down(_)) if can_be_sent_again(&turn) => {
             tracing::warn!(%error, "cannot pass the message on");
-            return Ok(turn.unavailable("the upstream agent is unavailable; try again"));
+            return Ok(turn.unavailable(follow::UNAVAILABLE));
         }
         // The agent may have done the work, so only the operator's `max-attempts` can repeat it.
         Ok(Opening::CutOff(error)) | Err(error @ UpstreamError::Interrupted(_)) => {

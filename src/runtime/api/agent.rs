@@ -137,6 +137,11 @@ pub(in crate::runtime) enum Ending {
     /// The last event is already queued, or the turn had been stopped.
     Written,
     Unavailable(String),
+    /// If there is a task, it goes to the state `then`.
+    Refused {
+        refusal: Box<crate::task::Refusal>,
+        then: crate::proto::TaskState,
+    },
     Park {
         wait: Wait,
         checkpoint: Option<Vec<u8>>,

@@ -48,7 +48,8 @@ impl TaskHandle {
     }
 
     /// Answers a child's question, and returns once the answer is on disk. Returns false, and does
-    /// nothing, if the child is not asking or an earlier attempt at this turn gave this answer.
+    /// nothing, if the child is not asking, if an earlier attempt at this turn gave this answer, or if
+    /// the answer has an id and the child has had it with that id.
     pub async fn answer_child(
         &self,
         key: &str,

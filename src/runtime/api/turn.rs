@@ -54,9 +54,7 @@ impl Turn {
     /// Answers with the error that has this JSON-RPC code. No task is made, and a task that was
     /// waiting for an answer goes back to waiting. Any other task that already exists fails.
     pub(crate) fn refuse(self, code: i32, text: String) -> Outcome {
-        let answered = self.0.attempt.request.answers();
-        let then = if answered.is_interrupted() { answered } else { TaskState::Failed };
-        self.0.end_with_error(code, text, then)
+        self.0.refuse_message(code, text)
     }
 }
 
@@ -65,15 +63,32 @@ impl TaskHandle {
     pub(crate) fn refuse(self, code: i32, text: String) -> Outcome {
         self.0.end_with_error(code, text, TaskState::Failed)
     }
+
+    /// As [`Turn::unavailable`], for an answer that turns out not to have been taken.
+    #[cfg(feature = "upstream")]
+    pub(crate) fn decline_answer(self, reason: &str) -> Outcome {
+        Turn(self.0).unavailable(reason)
+    }
+
+    /// As [`Turn::refuse`], for an answer that turns out not to have been taken.
+    #[cfg(feature = "upstream")]
+    pub(crate) fn refuse_answer(self, code: i32, text: String) -> Outcome {
+        self.0.refuse_message(code, text)
+    }
 }
 
 impl Incoming {
+    fn refuse_message(self, code: i32, text: String) -> Outcome {
+        let answered = self.attempt.request.answers();
+        let then = if answered.is_interrupted() { answered } else { TaskState::Failed };
+        self.end_with_error(code, text, then)
+    }
+
     fn end_with_error(self, code: i32, text: String, then: TaskState) -> Outcome {
         tracing::info!(code, "the agent answered with an error");
         let refusal = Box::new(Refusal { code, text, after: self.attempt.request.after });
-        // As with any error, the staged memory is not saved. A stopped turn already has its ending.
-        let _ = self.write(Input::Refuse { refusal, then });
-        Outcome(Ending::Written)
+        // As with any error, the staged memory is not saved.
+        Outcome(Ending::Refused { refusal, then })
     }
 }
 

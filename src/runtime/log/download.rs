@@ -14,7 +14,7 @@ use crate::basics::offload::{HEAVY_BYTES, offload_if};
 use crate::error::{Kind, Result};
 use crate::proto::TaskState;
 use crate::store::Head;
-use crate::task::{ArtifactEntry, Content, Event, RawPart};
+use crate::task::{ArtifactEntry, Content, Event, INCOMPLETE_FILE, RawPart};
 
 /// Which content of a task to download.
 #[derive(Clone)]
@@ -70,6 +70,11 @@ impl LogReader {
                  add ?partial=true to get what was written",
             ));
         }
+        if Box::pin(self.stands_for_incomplete_file(&head, &entry)).await? {
+            return Err(Kind::UnsupportedOperation.because(
+                "the file is incomplete, since its writing was cut short, and none of it was kept",
+            ));
+        }
         let ArtifactEntry { mut content, first_seq, last_seq, is_closed, .. } = entry;
         if !selection.is_whole() {
             let mut reserved = self.budget.open(&head.scope.caller);
@@ -85,6 +90,22 @@ impl LogReader {
         let events = (first_seq, last_seq);
         let is_complete = is_closed || (head.at.state == TaskState::Completed && !is_cut_short);
         Ok(Download { content, events, is_complete, reader: self.clone(), head, selection })
+    }
+
+    /// Whether the artifact is the text that has replaced a file which was cut short.
+    async fn stands_for_incomplete_file(&self, head: &Head, entry: &ArtifactEntry) -> Result<bool> {
+        if !entry.content.is_text() || entry.content.length != INCOMPLETE_FILE.len() as u64 {
+            return Ok(false);
+        }
+        let mut reserved = self.budget.open(&head.scope.caller);
+        reserved.resize(self.scan_bytes(head.at.size), MemoryWait::Brief).await?;
+        let artifact_id = entry.header.id.clone();
+        let whole = Selection { artifact_id, event: None, part: None, accepts_partial: false };
+        let mut finder = PartFinder::new(&whole);
+        let mut text = Vec::new();
+        let scan = Scan::new(head, entry.first_seq - 1, entry.last_seq, true);
+        self.scan(scan, |_, event| finder.pick(event, |bytes| text.extend(bytes))).await?;
+        Ok(text == INCOMPLETE_FILE.as_bytes())
     }
 }
 

@@ -137,6 +137,23 @@ impl LogReader {
         Ok(refusal.is_some_and(|it| it.after == after))
     }
 
+    /// The answers that the task has been given, oldest first.
+    pub(crate) async fn past_answers(&self, head: &Head) -> Result<Vec<PastAnswer>> {
+        let mut reserved = self.budget.open(&head.scope.caller);
+        reserved.resize(self.scan_bytes(head.at.size), MemoryWait::Brief).await?;
+        let mut answers = Vec::new();
+        let keep = |_, event: Event| {
+            if let Some(answer) = event.answer {
+                answers.push(PastAnswer { message_id: answer.message_id, was_declined: false });
+            } else if let Some(last) = answers.last_mut() {
+                last.was_declined |= event.declined.is_some();
+            }
+            Ok(())
+        };
+        self.scan(Scan::new(head, 0, head.at.seq, false), keep).await?;
+        Ok(answers)
+    }
+
     /// A task with only what its head holds, and this status message.
     pub(crate) fn placeholder(&self, head: &Head, said: Option<&str>) -> Result<PackedTask> {
         let id = head.id.to_string();

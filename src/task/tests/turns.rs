@@ -43,7 +43,7 @@ fn any_input(rng: &mut StdRng, at: Position) -> Input {
         35 => {
             let answers = [TaskState::Unspecified, TaskState::InputRequired].choose(rng).unwrap();
             let request = TurnRequest { answers: (*answers).into(), ..Default::default() }.into();
-            Input::Unavailable { reason: "later".into(), request }
+            Input::Unavailable { reason: "later".into(), request, question: None }
         }
         36 => Input::Cancel,
         37 => Input::Fail(StopReason::TimedOut, "late".into()),

@@ -71,6 +71,17 @@ async fn a_parked_parent_outlives_its_server(setup: Setup) {
 }
 
 #[tokio::test]
+async fn an_answer_without_an_id_is_known_by_its_position_alone() {
+    let answer = r#"{"answer":{"key":"a","message":{"parts":[{"text":"yes"}]}}}"#;
+    let setup = setup(&[&call("a", "private", "ask"), WAIT]);
+    let server = setup.file("woken", [answer, DONE].join("\n")).start().await;
+    let bob = server.client().header("x-api-key", "b");
+    let parent = bob.run("go").await.id;
+    let child = bob.tenant("private").get(&child_id(&bob, &parent, "a").await).await.unwrap();
+    assert_eq!(child.history[2].message_id, format!("{parent}-0-1-1"));
+}
+
+#[tokio::test]
 async fn a_parked_parent_outlives_a_kill() {
     a_parked_parent_outlives_its_server(setup(&[&call("a", "echo", "tides"), WAIT])).await;
 }

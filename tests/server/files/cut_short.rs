@@ -19,6 +19,38 @@ async fn assert_cut_short(client: &Client, base: &str, task: &Task, written: usi
     assert_eq!((partial.body.len(), partial.header("a2ad-artifact-complete")), (written, "false"));
 }
 
+async fn assert_removed(url: &str) {
+    for query in ["", "?part=0", "?partial=true"] {
+        let refusal = get(&format!("{url}{query}"), &[]).await;
+        assert_eq!(refusal.status, 400);
+        assert_has(&String::from_utf8_lossy(&refusal.body), "the file is incomplete");
+    }
+}
+
+#[tokio::test]
+async fn an_upstreams_incomplete_file_is_refused_too() {
+    async fn agent(turn: Turn) -> AgentResult {
+        let task = turn.accept();
+        task.stream_file("cut.csv", "text/csv").write("a,b").await?;
+        Ok(if task.text() == "fail" { task.fail("No.") } else { task.complete() })
+    }
+    let (upstream, _) = Embedded::of(agent).await;
+    let (front, client) =
+        Embedded::of(a2ad::agents::Upstream::new(&upstream.url("")).unwrap()).await;
+    for ending in ["fail", "complete"] {
+        let task = client.run(ending).await;
+        assert_eq!(output(&task), NOTE);
+        assert_removed(&front.url(&path(&task))).await;
+    }
+}
+
+#[tokio::test]
+async fn another_text_as_long_as_the_note_is_served() {
+    let (server, client) = Embedded::of(a2ad::agents::Demo::default()).await;
+    let text = "x".repeat(NOTE.len());
+    assert_eq!(get(&server.url(&path(&client.run(&*text).await)), &[]).await.body, text);
+}
+
 #[tokio::test]
 async fn a_failed_programs_file_is_shown_neither_inline_nor_as_a_link() {
     let program = ["--exec", "read n; head -c $n /dev/zero; exit 1", "--output-type", "image/png"];
@@ -77,6 +109,6 @@ async fn a_rust_agent_that_carries_on_without_finishing_its_file_leaves_a_note()
     assert_eq!(events[events.len() - 2..], [format!("artifact {NOTE}"), "Completed".into()]);
     let task = client.run("go").await;
     assert_eq!(output(&task), NOTE);
-    assert_eq!(get(&server.url(&path(&task)), &[]).await.body, NOTE);
+    assert_removed(&server.url(&path(&task))).await;
     assert_cut_short(&client, &server.url(""), &client.run("ask").await, 3).await;
 }

@@ -164,3 +164,22 @@ async fn a_store_that_lags_is_awaited_and_one_that_keeps_less_takes_nothing_away
     ];
     futures_util::future::join_all(cases.map(case)).await;
 }
+
+#[tokio::test]
+async fn an_answer_that_is_refused_in_the_stream_gives_its_sender_the_reason() {
+    let mut asking = task("INPUT_REQUIRED", &[]);
+    asking["status"]["message"] = message("Where?");
+    let upstream = Mock::start(move |method, params| match method {
+        "SendStreamingMessage" if params["message"]["taskId"] == "1" => {
+            events(&[opening(), error(-32602)])
+        }
+        "SendStreamingMessage" => events(&[json!({"task": asking})]),
+        _ => result(asking.clone()),
+    })
+    .await;
+    let (_front, client) = upstream.front().await;
+    let asked = client.run("book").await;
+    let refusal = client.send(answer_to(&asked, "nowhere")).await.unwrap_err();
+    assert_eq!((refusal.code, &*refusal.message), (Code::InvalidArgument, "it went wrong"));
+    assert_eq!(said(&client.get(&asked.id).await.unwrap()), "Where?");
+}

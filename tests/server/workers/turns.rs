@@ -255,10 +255,26 @@ async fn a_refused_answer_leaves_its_task_waiting_for_a_better_one() {
 
     // The first message was not refused, so its repeat gets the task.
     let waiting = alice.run(first).await;
-    assert_eq!((waiting.state(), &*said(&waiting)), (TaskState::InputRequired, "no such city"));
+    assert_eq!(waiting.state(), TaskState::InputRequired);
+    assert_eq!(history(&waiting), ["book", "Where?", "nowhere"]);
+    assert_eq!(waiting.status.unwrap().message, asked.status.clone().unwrap().message);
     let (task, _) =
         tokio::join!(alice.run(answer_to(&asked, "Oslo")), play(&mut worker, vec![finished()]));
     assert_eq!(task.state(), TaskState::Completed);
+}
+
+#[tokio::test]
+async fn a_rerun_is_told_which_artifacts_have_been_written() {
+    let server = setup(&["--max-attempts", "2"]).start().await;
+    let mut worker = connect(&server, 1).await;
+    let alice = caller(&server, "alice");
+    let attempts = async {
+        let lost = vec![chunk("a", false), action(Action::CutShort("lost".into()))];
+        [play(&mut worker, lost).await, play(&mut worker, vec![finished()]).await]
+    };
+    let (task, [first, second]) = tokio::join!(alice.run("write"), attempts);
+    assert!(first.written_artifact_ids.is_empty());
+    assert_eq!(second.written_artifact_ids, [&*task.artifacts[0].artifact_id]);
 }
 
 #[tokio::test]
