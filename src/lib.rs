@@ -33,7 +33,6 @@ mod push;
 mod runtime;
 mod server;
 mod service;
-mod status;
 mod store;
 mod task;
 mod transport;

@@ -7,6 +7,10 @@ imagePullSecrets: []
 
 replicas: 2
 
+# Whether an upgrade stops every old replica before it starts a new one. `helm upgrade` does that by itself
+# when the stored format changes. Set this for such an upgrade if the chart is rendered without the cluster.
+stopOldReplicasFirst: false
+
 # An existing Secret whose key holds the postgres:// URL.
 database:
   secret: a2ad

@@ -14,7 +14,7 @@ use crate::proto::admin::{ChangeTasksRequest, ChangeTasksResponse, TaskResult};
 use crate::proto::send_message_response::Payload as Answer;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Role, SendMessageConfiguration, SendMessageRequest, new_id};
-use crate::runtime::COPIES_IN_A_TURN;
+use crate::runtime::{COPIES_IN_A_TURN, cancel};
 use crate::service::{Address, Call, CallOptions, Reply};
 use crate::store::{Head, Note, Subject};
 use crate::task::{REPEAT_KEY, RequestOptions, check};
@@ -169,14 +169,7 @@ impl Admin {
     }
 
     async fn cancel(&self, head: &Head) -> Result<()> {
-        let agents = &self.reporter.agents;
-        let any_other = || {
-            tracing::warn!(task = %head.id, "the task's agent is not here, so work that it began elsewhere is not called off");
-            agents.current().runners().next().map(|(_, runner)| runner.clone())
-        };
-        let runner =
-            agents.runner(&head.scope.tenant).or_else(any_other).ok_or_else(Error::draining)?;
-        runner.cancel(head.scope.clone(), head.id).await.map(drop)
+        cancel(&self.service().replica, head.scope.clone(), head.id).await.map(drop)
     }
 
     /// Cancels a task, unless it has ended or gone.
@@ -226,7 +219,7 @@ impl Admin {
         metadata.insert(RETRY_KEY, head.id.to_string());
         let options = self.event(operator, head, 1).await?.request.unwrap_or_default();
         let (new_task_id, metadata) =
-            match self.send_as(&head.scope.caller, &head.scope.tenant, message, *options).await? {
+            match self.send_as(&head.scope.caller, &head.scope.agent, message, *options).await? {
                 Answer::Task(task) => (task.id, task.metadata),
                 Answer::Message(reply) => (String::new(), reply.metadata),
             };

@@ -10,7 +10,7 @@ use super::{Admin, Operator, time_of, to_the_end};
 use crate::error::{Error, Result};
 use crate::proto::TaskState;
 use crate::proto::admin::*;
-use crate::status::{AgentStatus, ReplicaStatus};
+use crate::runtime::{AgentStatus, ReplicaStatus};
 
 /// How long a pause or a resumption waits for the other replicas to report it.
 const SPREAD_TIMEOUT: Duration = Duration::from_secs(3);
@@ -25,8 +25,11 @@ impl Admin {
         let backlog = self.service().reader.store.status().backlog().await?;
         let (mut agents, mut replicas) = (BTreeMap::<String, Agent>::new(), Vec::new());
         for (place, (id, status)) in self.replicas().await?.into_iter().enumerate() {
-            let is_in_use = |it: &AgentStatus| !it.is_removed || it.running + it.queued > 0;
-            for (name, status) in status.agents.into_iter().filter(|(_, it)| is_in_use(it)) {
+            let is_in_use = |(name, status): &(String, AgentStatus)| {
+                let has_queue = backlog.agents.iter().any(|it| it.agent == *name && it.queued > 0);
+                !status.is_removed || status.running > 0 || has_queue
+            };
+            for (name, status) in status.agents.into_iter().filter(is_in_use) {
                 add(agents.entry(name).or_default(), status, &id);
             }
             let start_time = status.started.and_then(time_of);
@@ -45,8 +48,11 @@ impl Admin {
         for (name, state, count) in counts.into_iter().filter(|it| it.1 != TaskState::Unspecified) {
             agents.entry(name).or_default().tasks.push(StateCount { state: state.into(), count });
         }
-        for (name, parked) in backlog.parked {
-            agents.entry(name).or_default().parked = parked.unsigned_abs();
+        for waiting in backlog.agents {
+            let agent = agents.entry(waiting.agent).or_default();
+            agent.queued = waiting.queued.unsigned_abs();
+            agent.oldest_queue_time = waiting.queued_since.and_then(time_of);
+            agent.parked = waiting.parked.unsigned_abs();
         }
         replicas.sort_by(|a, b| (&a.host, &a.id).cmp(&(&b.host, &b.id)));
         Ok(Cluster {
@@ -126,9 +132,6 @@ fn add(agent: &mut Agent, status: AgentStatus, replica: &str) {
     agent.served |= !status.is_removed;
     agent.paused |= status.is_paused;
     agent.running += status.running;
-    agent.queued += status.queued;
-    let times = [agent.oldest_queue_time, status.queued_since.and_then(time_of)];
-    agent.oldest_queue_time = times.into_iter().flatten().min_by_key(|time| time.to_system_time());
     agent.takes_workers |= status.workers.is_some();
     agent.workers.extend(status.workers.into_iter().flatten().map(|it| Worker {
         name: it.name,

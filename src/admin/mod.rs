@@ -20,9 +20,8 @@ pub(crate) use router::AdminRouter;
 use crate::auth::{Access, Peer, is_listed};
 use crate::error::{Error, Kind, Result};
 use crate::proto::Timestamp;
-use crate::runtime::parse_task_id;
+use crate::runtime::{StatusReporter, parse_task_id};
 use crate::service::Service;
-use crate::status::StatusReporter;
 use crate::store::{Head, OperatorStore};
 use crate::transport::RequestHandler;
 

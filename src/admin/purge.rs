@@ -4,7 +4,6 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use prost::Message as _;
 use uuid::Uuid;
 
 use super::changes::AT_ONCE;
@@ -13,10 +12,8 @@ use super::{Admin, Operator, to_the_end};
 use crate::error::{Error, Kind, Result};
 use crate::proto::admin::{PurgeRequest, PurgeResponse};
 use crate::runtime::parse_task_id;
-use crate::store::{
-    Head, ListPosition, Note, PurgeSubject, Search, Subject, all_states, is_named_after,
-};
-use crate::task::{Ancestry, check};
+use crate::store::{Head, ListPosition, PurgeSubject, Search, all_states, is_named_after};
+use crate::task::check;
 
 /// A batch is small, so that it never keeps a commit waiting for long.
 const BATCH: usize = 250;
@@ -60,10 +57,6 @@ impl Found {
             self.subjects.push(PurgeSubject::Context { id: child.context_id.clone(), caller });
         }
     }
-}
-
-fn context_ids_in(child: Uuid, note: &[u8]) -> Result<Vec<String>> {
-    Ok(Ancestry::decode(Subject::Note(child, Note::Ancestry).checked(note)?)?.context_ids)
 }
 
 impl Admin {
@@ -156,10 +149,7 @@ impl Admin {
         if head.is_task() {
             return self.end(head).await;
         }
-        let agents = &self.reporter.agents;
-        let any_other = || agents.current().runners().next().map(|(_, runner)| runner.clone());
-        let runner = agents.runner(&head.scope.tenant).or_else(any_other);
-        match runner.ok_or_else(Error::draining)?.stop_for_purge(head).await {
+        match crate::runtime::stop_for_purge(&self.service().replica, head).await {
             Err(error) if error.kind == Kind::TaskNotFound => Ok(()),
             stopped => stopped,
         }
@@ -209,20 +199,13 @@ impl Admin {
     ) -> Result<()> {
         let mut after = Some(Uuid::nil());
         while let Some(position) = after {
-            let notes = self.store().ancestries(position, ANCESTRIES_AT_ONCE).await?;
-            after = notes.last().map(|(child, _)| *child);
+            let links = self.store().ancestries(position, ANCESTRIES_AT_ONCE).await?;
+            after = links.last().map(|(child, _)| *child);
             let mut ids = Vec::new();
-            for (child, body) in notes.into_iter().filter(|(child, _)| !found.seen.contains(child))
-            {
-                match context_ids_in(child, &body) {
-                    Ok(theirs) if theirs.iter().any(|id| context_ids.contains(id)) => {
-                        ids.push(child)
-                    }
-                    Ok(_) => {}
-                    // One damaged task must not keep every context from being erased.
-                    Err(cause) => {
-                        tracing::error!(%cause, task = %child, "a purge cannot tell whose child a task is")
-                    }
+            for (child, ancestry) in links {
+                let is_descendant = ancestry.context_ids.iter().any(|id| context_ids.contains(id));
+                if is_descendant && !found.seen.contains(&child) {
+                    ids.push(child);
                 }
             }
             if !ids.is_empty() {

@@ -13,8 +13,8 @@ use crate::proto::admin::*;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Struct, Task, TaskIds, TaskState, Timestamp};
 use crate::runtime::{DAMAGED, Read, parse_task_id};
-use crate::store::{Head, ListPosition, Replica, Scope, Search, all_states};
-use crate::task::{CHILD_KEY_PREFIX, Event, PARENT_KEY, View, check};
+use crate::store::{Head, ListPosition, Scope, Search, all_states};
+use crate::task::{CHILD_KEY_PREFIX, Event, PARENT_KEY, Phase, View, check};
 use crate::transport::{RequestHandler, Response};
 
 /// The key in a retried message's metadata that names the task which it first started.
@@ -55,11 +55,11 @@ impl Admin {
         let task = self.brief(operator, &head).await?;
         let said = task.status.as_ref().and_then(|status| status.message.as_ref());
         let summary = summary(&head);
-        let runner = self.reporter.agents.runner(&head.scope.tenant);
+        let agent = self.service().replica.agents.get(&head.scope.agent);
         let is_waiting = matches!(summary.activity(), Activity::Queued | Activity::Parked);
         let mut details = TaskDetails {
             summary: Some(summary),
-            waits_for_resume: is_waiting && runner.is_some_and(|it| it.capacity.load().is_paused),
+            waits_for_resume: is_waiting && agent.is_some_and(|it| it.capacity.load().is_paused),
             status_text: said.map(excerpt).unwrap_or_default(),
             parent_id: parent_id(task.metadata.as_ref()),
             children: self.with_states(children(task.metadata.as_ref())).await?,
@@ -94,8 +94,11 @@ impl Admin {
         request: ReadEventsRequest,
     ) -> Result<BoxStream<'static, Result<TaskEvent>>> {
         // The head is read again, since an event may have come before the follower.
-        let mut follower =
-            self.service().followers.follow(self.head(&request.id).await?.id, &operator.name);
+        let mut follower = self
+            .service()
+            .replica
+            .followers
+            .follow(self.head(&request.id).await?.id, &operator.name);
         let head = self.head(&request.id).await?;
         let last = head.at.seq;
         if !(0..=last).contains(&request.after_sequence) {
@@ -157,7 +160,7 @@ impl Admin {
     }
 
     pub(super) async fn event(&self, operator: &Operator, head: &Head, seq: i64) -> Result<Event> {
-        let mut follower = self.service().followers.follow(head.id, &operator.name);
+        let mut follower = self.service().replica.followers.follow(head.id, &operator.name);
         follower.seek(seq - 1, head.at.seq);
         follower.next().await
     }
@@ -203,30 +206,27 @@ pub(super) fn children(metadata: Option<&Struct>) -> Vec<Child> {
 }
 
 pub(super) fn summary(head: &Head) -> TaskSummary {
-    let replica = head.owner.filter(|owner| *owner != Replica::NOBODY);
-    let activity = match (head.owner, replica) {
-        (None, _) if head.at.state.is_settled() => Activity::Unspecified,
-        (None, _) => Activity::Parked,
-        (_, Some(_)) if head.attempt > 0 && head.at.state != TaskState::Submitted => {
-            Activity::Running
-        }
-        _ => Activity::Queued,
+    let activity = match head.turn.map(|turn| turn.phase) {
+        None => Activity::Unspecified,
+        Some(Phase::Queued) => Activity::Queued,
+        Some(Phase::Running | Phase::Canceling) => Activity::Running,
+        Some(Phase::Parked) => Activity::Parked,
     };
     // The id holds the millisecond in which it was made.
     let created = i64::try_from(head.id.as_u128() >> 80).unwrap_or_default() * 1000;
     TaskSummary {
         id: head.id.to_string(),
-        agent: head.scope.tenant.to_string(),
+        agent: head.scope.agent.to_string(),
         caller: head.scope.caller.to_string(),
         context_id: head.context_id.clone(),
         state: head.at.state.into(),
         activity: activity.into(),
         create_time: time_of(created.min(head.at.stamp)),
         update_time: time_of(head.at.stamp),
-        attempts: head.attempt.unsigned_abs(),
+        attempts: head.attempts,
         events: head.at.seq,
         size_bytes: head.at.size,
-        replica: replica.map(|it| it.to_string()).unwrap_or_default(),
+        replica: head.owner().map(|it| it.to_string()).unwrap_or_default(),
     }
 }
 
@@ -249,7 +249,7 @@ fn search(filter: TaskFilter) -> Result<Search> {
     let is_wanted = |state: &TaskState| states.is_empty() || states.contains(&(*state as i32));
     Ok(Search {
         states: all_states().skip(1).filter(is_wanted).collect(),
-        tenant: agent,
+        agent: agent,
         caller,
         context_id,
         since: stamp("updatedAfter", updated_after)?,

@@ -79,7 +79,7 @@ fn describe(WebhookStatus { webhook, head, failure }: WebhookStatus) -> Webhook 
     let mut described = Webhook {
         task_id: head.id.to_string(),
         id: webhook.key.id,
-        agent: head.scope.tenant.to_string(),
+        agent: head.scope.agent.to_string(),
         caller: head.scope.caller.to_string(),
         origin: url.map(|url| url.origin().ascii_serialization()).unwrap_or_default(),
         state: state.into(),

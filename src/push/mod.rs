@@ -16,7 +16,7 @@ pub(crate) use allowlist::Allowlist;
 
 use crate::error::{BoxError, Error, Result};
 use crate::proto::TaskPushNotificationConfig;
-use crate::runtime::{DueWebhook, Followers, LogReader, LogWriter};
+use crate::runtime::{DueWebhook, Replica};
 use crate::store::WebhookKey;
 use crate::task::check;
 
@@ -25,9 +25,7 @@ const MAX_CONFIG_BYTES: usize = 16 << 10;
 
 /// Starts one sender for each webhook that this replica owns.
 pub(crate) struct WebhookDispatcher {
-    writer: Arc<LogWriter>,
-    reader: Arc<LogReader>,
-    followers: Arc<Followers>,
+    replica: Arc<Replica>,
     allowlist: Arc<Allowlist>,
     client: OnceCell<reqwest::Client>,
     /// How often one event is tried before its webhook is given up, if that is not left to time.
@@ -38,16 +36,14 @@ pub(crate) struct WebhookDispatcher {
 
 impl WebhookDispatcher {
     pub(crate) fn new(
-        writer: Arc<LogWriter>,
+        replica: Arc<Replica>,
         due: mpsc::UnboundedReceiver<DueWebhook>,
         allowlist: Allowlist,
         attempts: Option<u32>,
         inline_limit: Option<usize>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            reader: writer.followers.reader.clone(),
-            followers: writer.followers.clone(),
-            writer,
+            replica,
             allowlist: Arc::new(allowlist),
             client: OnceCell::new(),
             attempts,
@@ -83,8 +79,8 @@ impl WebhookDispatcher {
 
     /// Delivers every webhook that comes due, until dropped.
     pub(crate) async fn run(self: Arc<Self>) {
-        // If this loop panics, its senders end with it, and the rescuer must find their webhooks.
-        let _rescan = RescanOnDrop(&self.writer);
+        // If this loop panics, its senders end with it, and the dispatcher must find their webhooks.
+        let _rescan = RescanOnDrop(&self.replica);
         if let Err(cause) = self.client().await {
             tracing::error!(%cause, "cannot set up an HTTP client for webhooks");
         }
@@ -105,7 +101,7 @@ impl WebhookDispatcher {
     }
 }
 
-struct RescanOnDrop<'a>(&'a LogWriter);
+struct RescanOnDrop<'a>(&'a Replica);
 
 impl Drop for RescanOnDrop<'_> {
     fn drop(&mut self) {

@@ -18,7 +18,7 @@ use crate::basics::supervise::supervise;
 use crate::error::{BoxError, Error, Result, chain};
 use crate::proto::v0_3::downgrade::Downgrade;
 use crate::proto::{TaskIds, TaskState};
-use crate::runtime::{Follower, QuotaPermit, Read, clock};
+use crate::runtime::{Follower, QuotaPermit, Read, Replica, clock};
 use crate::store::{Cursor, Head, Webhook, WebhookFailure, WebhookKey};
 use crate::task::{Event, InlineLimit, View, WebhookConfig};
 
@@ -179,7 +179,7 @@ impl WebhookSender {
 
     /// Follows the task from the stored cursor. Returns `None` if this sender has nothing left to deliver.
     async fn resume(&self) -> Result<Option<(Follower, Subscription)>> {
-        let WebhookDispatcher { writer, reader, followers, .. } = &*self.dispatcher;
+        let Replica { reader, followers, webhook_quota, .. } = &*self.dispatcher.replica;
         let read_head =
             || async { reader.store.head(self.key.task).await?.ok_or_else(Error::task_not_found) };
         let mut follower = followers.follow(self.key.task, &read_head().await?.scope.caller);
@@ -191,7 +191,7 @@ impl WebhookSender {
             return Ok(None);
         }
         let webhook = stored.config()?;
-        self.permit.get_or_init(|| writer.webhook_quota.force(&head.scope.caller));
+        self.permit.get_or_init(|| webhook_quota.force(&head.scope.caller));
         follower.seek(stored.cursor, head.at.seq);
         let ids = TaskIds::new(head.id.to_string(), head.context_id.clone());
         let limit = self.dispatcher.inline_limit.filter(|_| !webhook.agent_url.is_empty());
@@ -217,8 +217,8 @@ impl WebhookSender {
     /// The stored webhook, if it is this sender's to deliver. One that awaits a claim is not, since
     /// the claim starts another sender.
     async fn stored(&self) -> Result<Option<Webhook>> {
-        self.dispatcher.reader.health.check_reachable()?;
-        let store = &self.dispatcher.reader.store;
+        self.dispatcher.replica.reader.health.check_reachable()?;
+        let store = &self.dispatcher.replica.reader.store;
         let all = store.webhooks(self.key.task).await?;
         let me = Some(store.replica());
         Ok(all.into_iter().find(|stored| stored.key == self.key && stored.owner == me))
@@ -230,7 +230,7 @@ impl WebhookSender {
         subscription: &Subscription,
         seq: i64,
     ) -> Result<(Vec<u8>, Reservation)> {
-        let reader = &self.dispatcher.reader;
+        let reader = &self.dispatcher.replica.reader;
         let view = View { inline_limit: subscription.inline_limit.clone(), ..View::default() };
         let (head, rows) = reader.find(&subscription.head.scope, self.key.task).await?;
         let read = Read { head: &head, seq, view: &view, memory_wait: MemoryWait::Unlimited, rows };
@@ -245,7 +245,7 @@ impl WebhookSender {
 
     /// Stores a failure, and returns for how long its event has been failing, if the store can say.
     async fn record(&self, failure: WebhookFailure) -> Option<Duration> {
-        let store = self.dispatcher.writer.store.status();
+        let store = self.dispatcher.replica.store.status();
         let since =
             store.record_webhook_failure(&self.key, failure).await.unwrap_or_else(|cause| {
                 tracing::debug!(%cause, "cannot store a webhook's failure");
@@ -255,7 +255,7 @@ impl WebhookSender {
     }
 
     fn save(&self, seq: i64, finished: bool) {
-        self.dispatcher.writer.save_cursor(Cursor { key: self.key.clone(), seq, finished });
+        self.dispatcher.replica.writer.save_cursor(Cursor { key: self.key.clone(), seq, finished });
     }
 
     /// Makes one attempt, whose number is counted from 1.

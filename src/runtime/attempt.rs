@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::time::Duration;
 
 use futures_util::future::{maybe_done, poll_immediate};
@@ -14,13 +14,14 @@ use tracing::Instrument;
 
 use super::api::Ending;
 use super::children::Children;
+use super::clock::clock_after;
 use super::driver::TurnDriver;
 use super::{Incoming, Outcome, QuotaPermit, Read, Refused, Staged, Stopped, Turn, clock};
 use crate::basics::budget::Reservation;
 use crate::basics::supervise::catch_panic;
 use crate::error::{Error, Kind, Result, chain};
 use crate::proto::{JsonText, Message, Task};
-use crate::task::{Input, StopReason, TurnRequest, View, Wait, WokenBy, check};
+use crate::task::{Awaited, Input, StopReason, TurnRequest, View, Wait, WaitState, WokenBy, check};
 
 /// How long a stopped agent may take to tidy up before its future is dropped.
 pub(crate) const GRACE: Duration = Duration::from_secs(3);
@@ -39,6 +40,9 @@ pub(super) struct Attempt {
     /// An earlier turn or attempt of the task has run.
     pub(super) has_past: bool,
     pub(super) children: Mutex<Option<Children>>,
+    /// The counts of the task's children when the attempt began, and how many it has made since.
+    waits: WaitState,
+    pub(super) new_children: AtomicI64,
     /// The agent has read its conversation's memory, and has not replaced it.
     pub(super) only_reads_memory: AtomicBool,
     /// The memory of the last result that the agent looked up. Nobody knows when it drops one.
@@ -52,6 +56,7 @@ pub(super) struct PriorState {
     pub(super) task: Option<Box<Task>>,
     pub(super) checkpoint: Option<JsonText>,
     pub(super) woken_by: Option<WokenBy>,
+    pub(super) waits: WaitState,
     pub(super) first_artifact_id: Option<String>,
     /// The memory of the task, and of a request that was read from the store.
     pub(super) reserved: Option<Reservation>,
@@ -65,7 +70,7 @@ impl Attempt {
         quota: QuotaPermit,
     ) {
         let (task_id, number) = turn.writer.read(|it| (it.progress.task_id.clone(), it.attempts));
-        if turn.runner.rules.joins_text {
+        if turn.agent.rules.joins_text {
             turn.writer.join_text();
         }
         let span = turn.span();
@@ -79,6 +84,8 @@ impl Attempt {
             number,
             has_past,
             children,
+            waits: prior.waits,
+            new_children: 0.into(),
             only_reads_memory: false.into(),
             looked_up: None.into(),
         });
@@ -100,24 +107,24 @@ impl Attempt {
     /// Retention keeps a memory for as long as its context has a task. A direct reply leaves none, so
     /// the memory itself has to show that it is in use.
     async fn keep_memory(&self) {
-        let TurnDriver { runner, writer, .. } = &self.turn;
+        let writer = &self.turn.writer;
         let context_id = &self.request.message.context_id;
         let now = clock();
         let used = now..now + MEMORY_USE.as_micros() as i64;
-        if let Err(cause) = runner.writer.store.touch_memory(&writer.scope, context_id, used).await
+        if let Err(cause) = writer.replica.store.touch_memory(&writer.scope, context_id, used).await
         {
             tracing::warn!(%cause, "cannot record that a memory is in use");
         }
     }
 
     async fn run_agent(&self, input: Turn, quota: QuotaPermit) {
-        let TurnDriver { runner, writer, stop } = &self.turn;
-        let mut agent = pin!(maybe_done(catch_panic(runner.agent.run(input))));
+        let TurnDriver { agent: served, writer, stop } = &self.turn;
+        let mut agent = pin!(maybe_done(catch_panic(served.code.run(input))));
         // An agent that never waits has queued its whole task after one poll.
         let finished = poll_immediate(agent.as_mut()).await.is_some();
         if !finished {
-            writer.cork(false);
-            let limit = runner.rules.timeout.unwrap_or_default();
+            writer.hold_back(false);
+            let limit = served.rules.timeout.unwrap_or_default();
             let end_indecision = async {
                 sleep(DECISION_TIME).await;
                 writer.client_left.notified().await;
@@ -136,7 +143,7 @@ impl Attempt {
             }
         }
         drop(quota);
-        writer.cork(false);
+        writer.hold_back(false);
         if !finished && timeout(GRACE, agent.as_mut()).await.is_err() {
             tracing::warn!("dropping an agent that did not stop");
         }
@@ -152,7 +159,7 @@ impl Attempt {
                 return;
             }
             Some(Ok(Ok(Outcome(Ending::Park { wait, checkpoint, memory })))) => {
-                return self.park(wait, Staged { checkpoint, memory, child: None });
+                return self.park(wait, Staged { checkpoint, memory, ..Staged::default() });
             }
             Some(Ok(Ok(_))) if stop.reason().is_some() => return tracing::debug!("the turn ended"),
             Some(Ok(Ok(_))) => "it returned without ending its turn".to_owned(),
@@ -166,10 +173,9 @@ impl Attempt {
 
     /// Applies an input from the agent. If that breaks a rule or a limit, the task fails.
     pub(super) fn write(&self, input: Input, staged: Staged) -> Result<(), Stopped> {
-        let TurnDriver { runner, writer, stop } = &self.turn;
         let checked = self.check(&input, &staged).map_err(Refused::Invalid);
-        match checked.and_then(|()| runner.apply(writer, Some(stop), input, staged)) {
-            Ok(_) => Ok(()),
+        match checked.and_then(|()| self.turn.write(input, staged)) {
+            Ok(()) => Ok(()),
             Err(Refused::NotAllowed) => Err(self.stopped()),
             Err(Refused::Invalid(error)) => Err(self.refuse("output", error)),
         }
@@ -186,7 +192,7 @@ impl Attempt {
     /// An empty reservation for a lookup, which takes the place of the last one.
     pub(super) fn reserve(&self) -> Reservation {
         self.looked_up.lock().take();
-        self.turn.runner.reader.budget.open(&self.turn.writer.scope.caller)
+        self.turn.replica().reader.budget.open(&self.turn.writer.scope.caller)
     }
 
     /// Holds a lookup's reservation until the next lookup, or until the turn ends.
@@ -212,6 +218,10 @@ impl Attempt {
                 "a task keeps waiting; a wait ends at once if no child is unfinished"
             );
         }
+        let mut waits = self.waits;
+        waits.children.working += self.new_children.load(Ordering::Relaxed);
+        let wait =
+            waits.begin(Awaited { children: wait.children, until: wait.time.map(clock_after) });
         // A turn that was stopped already has its ending.
         let _ = self.write(Input::Park(self.request.for_wake().into(), wait), staged);
     }
@@ -222,7 +232,7 @@ impl Attempt {
             Input::Output(change) => change.checked_size()?,
             _ => 0,
         };
-        let limit = self.turn.runner.size_limit;
+        let limit = self.turn.replica().reader.event_size_limit;
         if size > limit {
             return Err(Error::too_large("request", limit));
         }
@@ -254,11 +264,12 @@ impl Attempt {
         if seq == 0 || !self.request.answers().is_interrupted() {
             return None;
         }
-        let TurnDriver { runner, writer, .. } = &self.turn;
+        let writer = &self.turn.writer;
+        let reader = &writer.replica.reader;
         let view = View::BRIEF;
         let read = || async {
-            let head = runner.reader.head(&writer.scope, writer.id).await?;
-            runner.reader.decoded(Read { seq, ..Read::of(&head, &view) }, &mut self.reserve()).await
+            let head = reader.head(&writer.scope, writer.id).await?;
+            reader.decoded(Read { seq, ..Read::of(&head, &view) }, &mut self.reserve()).await
         };
         self.read_within_budget(read).await?.status?.message.map(Box::new)
     }

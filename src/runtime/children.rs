@@ -6,21 +6,19 @@ use std::sync::{Arc, Weak};
 
 use futures_util::TryFutureExt;
 use tokio::sync::{MappedMutexGuard, MutexGuard};
-use tonic::async_trait;
 use uuid::Uuid;
 
 use super::attempt::Attempt;
-use super::capacity::Loan;
-use super::driver::TurnDriver;
-use super::start::contended;
-use super::{AgentRunner, Call, Read, Staged, Stopped, parse_task_id};
+use super::intake::contended;
+use super::queue::Loan;
+use super::{Call, Intake, Read, ServedAgent, Staged, Stopped, parse_task_id};
 use crate::basics::trace::Trace;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{Message, Role, Task, TaskState, new_id};
-use crate::store::{ChildLink, Scope};
+use crate::store::{ChildLink, Scope, StoredChild};
 use crate::task::{
-    Ancestry, AnswerId, CallRecord, Change, Input, Parent, PastCall, Status, StopReason,
-    TurnRequest, View, check,
+    Ancestry, AnswerId, Change, Input, Parent, Status, StopReason, TurnRequest, View, check,
+    fingerprint_of_call,
 };
 
 /// How many ancestors a task may have.
@@ -38,15 +36,6 @@ const READ_TOGETHER: usize = 100;
 /// How often a read of children waits for memory, which makes about five minutes.
 const MAX_REFUSALS: u32 = 150;
 
-/// An agent that others may call.
-#[async_trait]
-pub(crate) trait Callee: Send + Sync {
-    fn runner(&self) -> &Arc<AgentRunner>;
-
-    /// Checks a child's message as a client's is checked against the agent's callers and its card.
-    async fn check(self: Arc<Self>, caller: &str, message: &Message) -> Result<()>;
-}
-
 /// What one attempt knows of its task's children. It is read from the store on first use.
 #[derive(Default)]
 pub(super) struct Children {
@@ -62,7 +51,7 @@ struct Child {
     id: Uuid,
     scope: Scope,
     /// The fingerprint of the message that made it, if that was stored.
-    fingerprint: Option<u64>,
+    fingerprint: Option<i64>,
     /// How many answers this attempt has given it.
     answers: u32,
 }
@@ -79,10 +68,9 @@ impl Attempt {
         let Call { key, agent, message, detached } = call;
         let what = || format!("call {:?} to the agent {:?}", short(&key), short(&agent));
         let refuse = |error| self.refuse(&what(), error);
-        let fingerprint = CallRecord::fingerprint_of(&message);
+        let fingerprint = fingerprint_of_call(&message);
         if let Some(known) = children.by_key.get(&key) {
-            if *known.scope.tenant != *agent
-                || known.fingerprint.is_some_and(|it| it != fingerprint)
+            if *known.scope.agent != *agent || known.fingerprint.is_some_and(|it| it != fingerprint)
             {
                 return Err(refuse(Kind::InvalidArgument.because(format!(
                     "the key {key:?} already names a different call; give this one a key of its own"
@@ -102,16 +90,17 @@ impl Attempt {
 
         let root = parse_task_id(&parent.root_id).map_err(refuse)?;
         let ancestry = Ancestry { context_ids: parent.context_ids.clone() };
-        let link = ChildLink { key: key.clone(), detached, root, ancestry };
-        let scope = Scope { tenant: agent.as_str().into(), ..self.turn.writer.scope.clone() };
-        let child = callee.start_child(&scope, request, link).map_err(refuse)?;
+        let link = ChildLink { key: key.clone(), fingerprint, detached, root, ancestry };
+        let scope = Scope { agent: agent.as_str().into(), ..self.turn.writer.scope.clone() };
+        let intake = Intake { replica: self.turn.replica(), agent: &callee };
+        let child = intake.start_child(&scope, request, link).map_err(refuse)?;
         let id = child.id;
-        let metadata = Some(parent.metadata_of_parent(&id.to_string(), &scope.tenant));
-        let call = Some(CallRecord { key: key.clone(), fingerprint }.into());
-        let status = Status { metadata, call, ..Status::new(TaskState::Working, None) };
-        let staged = Staged { checkpoint, memory: None, child: Some(child.into()) };
+        let metadata = Some(parent.metadata_of_parent(&id.to_string(), &scope.agent));
+        let status = Status { metadata, ..Status::new(TaskState::Working, None) };
+        let staged = Staged { checkpoint, child: Some(child.into()), ..Staged::default() };
         self.write(Input::Output(Change::Status(status)), staged)?;
         children.descendants += 1;
+        self.new_children.fetch_add(1, Ordering::Relaxed);
         children
             .by_key
             .insert(key, Child { id, scope, fingerprint: Some(fingerprint), answers: 0 });
@@ -131,10 +120,11 @@ impl Attempt {
             Message { message_id, task_id: id.to_string(), context_id: String::new(), ..message };
         let refuse = |error| self.refuse(&format!("answer to {:?}", short(key)), error);
         let (callee, request) =
-            self.request(&scope.tenant, key, message, trace).await.map_err(refuse)?;
+            self.request(&scope.agent, key, message, trace).await.map_err(refuse)?;
         let request = Arc::new(request);
+        let intake = Intake { replica: self.turn.replica(), agent: &callee };
         let answer = || async {
-            match callee.answer_child(&scope, request.clone()).await {
+            match intake.answer_child(&scope, request.clone()).await {
                 Err(error) if error.is_transient() => Err(error),
                 // A detached child may have ended and been removed.
                 Err(error) if error.kind == Kind::TaskNotFound => Ok(Ok(false)),
@@ -150,10 +140,11 @@ impl Attempt {
             return Ok(BTreeMap::new());
         }
         self.flush().await?;
-        let reader = &self.turn.runner.reader;
+        let reader = &self.turn.replica().reader;
         let read = || async {
+            let children = reader.store.children(self.turn.writer.id).await?.into_iter();
             let (keys, heads): (Vec<_>, Vec<_>) =
-                reader.store.children(self.turn.writer.id).await?.into_iter().unzip();
+                children.filter_map(|child| Some((child.key, child.head?))).unzip();
             let mut tasks = Vec::new();
             let mut reserved = self.reserve();
             let view = View::default();
@@ -189,18 +180,18 @@ impl Attempt {
     /// Waits until a child has ended or asks a question, and lends this turn's slot meanwhile.
     pub(super) async fn await_child(&self, key: &str) -> Result<Task, Stopped> {
         let Child { id, scope, .. } = self.stored_child(key, |_| ()).await?;
-        let runner = &self.turn.runner;
+        let replica = self.turn.replica();
         let settled = || async {
             loop {
-                let mut follower = runner.followers.follow(id, &scope.caller);
-                let head = match runner.reader.head(&scope, id).await {
+                let mut follower = replica.followers.follow(id, &scope.caller);
+                let head = match replica.reader.head(&scope, id).await {
                     Err(error) if error.kind == Kind::TaskNotFound => return Ok(None),
                     head => head?,
                 };
                 if head.at.state.is_settled() {
                     let view = View::default();
                     let mut reserved = self.reserve();
-                    let task = runner
+                    let task = replica
                         .reader
                         .decoded_or_placeholder(Read::of(&head, &view), &mut reserved)
                         .await?;
@@ -229,7 +220,8 @@ impl Attempt {
     async fn lend_slot(&self) -> Arc<Loan> {
         let mut children = self.children.lock().await;
         let shared = &mut children.get_or_insert_default().loan;
-        let loan = shared.upgrade().unwrap_or_else(|| self.turn.runner.capacity.lend().into());
+        let lend = || self.turn.agent.capacity.lend(&self.turn.writer.scope.caller).into();
+        let loan = shared.upgrade().unwrap_or_else(lend);
         *shared = Arc::downgrade(&loan);
         loan
     }
@@ -258,30 +250,30 @@ impl Attempt {
         Ok(MutexGuard::map(children, Option::get_or_insert_default))
     }
 
-    /// The task's own log names its children, so a key stays taken after its child is removed.
+    /// A link outlasts its child, so a key stays taken after its child is removed.
     async fn load_children(&self) -> Result<Children> {
-        let TurnDriver { runner, writer, .. } = &self.turn;
-        let calls = async {
-            if !self.has_past {
-                return Ok(Vec::new());
+        let writer = &self.turn.writer;
+        let links = async {
+            match self.has_past {
+                true => Ok(writer.replica.store.children(writer.id).await?),
+                false => Ok(Vec::new()),
             }
-            runner.reader.past_calls(&runner.reader.head(&writer.scope, writer.id).await?).await
         };
-        let (calls, tree_size) = tokio::try_join!(calls, self.tree_size())?;
-        let child = |PastCall { key, task_id, agent, fingerprint }| {
-            let scope = Scope { tenant: agent.into(), ..writer.scope.clone() };
-            Some((key, Child { id: parse_task_id(&task_id).ok()?, scope, fingerprint, answers: 0 }))
+        let (links, tree_size) = tokio::try_join!(links, self.tree_size())?;
+        let child = |StoredChild { key, id, agent, fingerprint, .. }| {
+            let scope = Scope { agent, ..writer.scope.clone() };
+            (key, Child { id, scope, fingerprint, answers: 0 })
         };
         Ok(Children {
-            descendants: calls.len().max(tree_size),
-            by_key: calls.into_iter().filter_map(child).collect(),
+            descendants: links.len().max(tree_size),
+            by_key: links.into_iter().map(child).collect(),
             loan: Weak::new(),
         })
     }
 
     async fn tree_size(&self) -> Result<usize> {
         let root = parse_task_id(&self.as_parent("").root_id)?;
-        Ok(self.turn.runner.reader.store.wait_summary(root).await?.descendants as usize)
+        Ok(self.turn.replica().store.wait_state(root).await?.descendants as usize)
     }
 
     fn as_parent(&self, key: &str) -> Parent {
@@ -290,7 +282,7 @@ impl Attempt {
         context_ids.push(self.request.message.context_id.clone());
         Parent {
             task_id: self.task_id.clone(),
-            agent: self.turn.writer.scope.tenant.to_string(),
+            agent: self.turn.writer.scope.agent.to_string(),
             key: key.into(),
             root_id: own.map_or(&self.task_id, |it| &it.root_id).clone(),
             depth: own.map_or(0, |it| it.depth) + 1,
@@ -305,14 +297,13 @@ impl Attempt {
         key: &str,
         mut message: Message,
         trace: &Trace,
-    ) -> Result<(Arc<AgentRunner>, TurnRequest)> {
-        let runner = &self.turn.runner;
-        if !runner.callees.iter().any(|it| it == agent) {
+    ) -> Result<(Arc<ServedAgent>, TurnRequest)> {
+        let replica = self.turn.replica();
+        if !self.turn.agent.callees.iter().any(|it| it == agent) {
             let unlisted = "the calling agent's setting `calls` does not list that agent";
             return Err(Kind::PermissionDenied.because(unlisted));
         }
-        let agents = runner.turns.agents.upgrade();
-        let callee = agents.and_then(|it| it.current().served.get(agent).cloned());
+        let callee = replica.agents.served(agent);
         let callee =
             callee.ok_or_else(|| Kind::PermissionDenied.because("that agent has been removed"))?;
         message.set_role(Role::User);
@@ -320,10 +311,12 @@ impl Attempt {
             message.message_id = new_id();
         }
         check::message(&message).map_err(|error| error.within("message"))?;
-        if prost::Message::encoded_len(&message) > runner.size_limit {
-            return Err(Error::too_large("request", runner.size_limit));
+        let size_limit = replica.reader.event_size_limit;
+        if prost::Message::encoded_len(&message) > size_limit {
+            return Err(Error::too_large("request", size_limit));
         }
-        callee.clone().check(&self.turn.writer.scope.caller, &message).await?;
+        callee.callers.check(&self.turn.writer.scope.caller)?;
+        callee.description.check_call(&message).await?;
         let request = TurnRequest {
             extensions: message.extensions.clone(),
             message,
@@ -331,7 +324,7 @@ impl Attempt {
             parent: Some(self.as_parent(key).into()),
             ..TurnRequest::default()
         };
-        Ok((callee.runner().clone(), request))
+        Ok((callee, request))
     }
 }
 

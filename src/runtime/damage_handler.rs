@@ -5,11 +5,11 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, mpsc};
 use tracing::Instrument;
 
-use super::AgentTable;
+use super::{Replica, end};
 use crate::store::Head;
 
 pub(crate) struct DamageHandler {
-    pub(crate) agents: Arc<AgentTable>,
+    pub(crate) replica: Arc<Replica>,
     pub(crate) damaged: Mutex<mpsc::Receiver<Head>>,
 }
 
@@ -20,9 +20,7 @@ impl DamageHandler {
             let context = &*head.context_id;
             let caller = &*head.scope.caller;
             let span = tracing::info_span!("turn", task, context, caller);
-            if let Some(runner) = self.agents.runner(&head.scope.tenant)
-                && let Err(cause) = runner.fail_damaged(&head).instrument(span).await
-            {
+            if let Err(cause) = end::fail_damaged(&self.replica, &head).instrument(span).await {
                 tracing::warn!(task = %head.id, %cause, "cannot fail a damaged task");
             }
         }

@@ -1,21 +1,23 @@
-//! Starts every turn, and takes it from the queue to its agent.
+//! Takes a turn that has a slot to its agent: a new one, one from the queue, or one that was taken over.
 
 use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use super::admission::Admission;
 use super::attempt::{Attempt, PriorState};
-use super::capacity::Slot;
-use super::{AgentRunner, DAMAGED, Read, Refused, Staged, StopSignal, TaskWriter, WriteId};
+use super::queue::{Admission, Permit, admit_accepted};
+use super::{
+    DAMAGED, Read, Refused, Replica, ServedAgent, Staged, StopSignal, TaskWriter, WriteId, clock,
+    end,
+};
 use crate::basics::backoff::Backoff;
 use crate::basics::budget::Reservation;
 use crate::basics::offload::offload_if;
 use crate::basics::supervise::catch_panic;
-use crate::error::{Kind, Result};
-use crate::store::Head;
-use crate::task::{Artifacts, Input, StopReason, TurnRequest, TurnState, View, WokenBy};
+use crate::error::{Error, Kind, Result};
+use crate::store::{Head, Version};
+use crate::task::{Artifacts, Input, Phase, Rerun, StopReason, TurnRequest, View};
 
 /// A turn that holds this much memory runs off the runtime's threads.
 const HEAVY_TURN_BYTES: usize = 4 << 20;
@@ -23,107 +25,79 @@ const HEAVY_TURN_BYTES: usize = 4 << 20;
 /// One turn on this replica. Once it is stopped, its inputs are refused.
 #[derive(Clone)]
 pub(super) struct TurnDriver {
-    pub(super) runner: Arc<AgentRunner>,
+    pub(super) agent: Arc<ServedAgent>,
     pub(super) writer: Arc<TaskWriter>,
     pub(super) stop: StopSignal,
 }
 
-impl AgentRunner {
-    /// Starts a turn for a first message, an answer, a wake or a takeover, if the turn's state allows it.
-    /// The turn then runs in a tokio task of its own, whatever becomes of the caller.
-    pub(super) fn start_turn(
-        self: &Arc<Self>,
-        writer: &Arc<TaskWriter>,
-        taken_over: Option<&StopSignal>,
-        input: Input,
-        admission: Admission,
-    ) -> Result<WriteId, Refused> {
-        let request = match &input {
-            Input::Message { request, .. } => Some(request.clone()),
-            Input::Takeover { undecided, .. } => undecided.clone(),
-            _ => None,
-        };
-        let write = self.apply(writer, taken_over, input, Staged::default())?;
-        let (stop, queued) =
-            writer.read(|it| (it.stop.clone(), matches!(it.turn, TurnState::Queued { .. })));
-        // A queued turn reads its request back later, so that a long queue takes little memory.
-        let stop = taken_over.cloned().unwrap_or(stop);
-        let request = request.filter(|_| !queued);
-        let turn = TurnDriver { runner: self.clone(), writer: writer.clone(), stop };
-        spawn_for(writer.clone(), turn.drive(request, admission));
-        Ok(write)
+/// Stores a first message or an answer that follows event `after`, if the turn's state allows it.
+/// A turn that was admitted to start then runs in a tokio task of its own, whatever becomes of the caller.
+pub(super) fn start_new(
+    agent: &Arc<ServedAgent>,
+    writer: &Arc<TaskWriter>,
+    request: Arc<TurnRequest>,
+    admission: Admission,
+) -> Result<WriteId, Refused> {
+    let (permit, place) = match admission {
+        Admission::Start(permit) => (Some(permit), None),
+        Admission::Queue(place) => (None, place),
+    };
+    let after = request.after;
+    let input = Input::Message { request: request.clone(), after, has_slot: permit.is_some() };
+    let (write, _) = writer.apply(None, input, Staged { place, ..Staged::default() })?;
+    if let Some(permit) = permit {
+        let turn = TurnDriver::new(agent.clone(), writer.clone());
+        spawn_for(writer.clone(), turn.run(Some(request), permit));
     }
+    Ok(write)
+}
 
-    /// Recovers a task that the store has given to this replica, unless it is running here already.
-    pub(super) fn take_over(self: &Arc<Self>, head: Head, slot: Option<Slot>) {
-        self.resume(head, slot, self.rules.has_workers);
-    }
-
-    /// Starts the turn of a task that the store has woken for this replica.
-    pub(super) async fn wake(self: &Arc<Self>, head: Head) {
-        // The writer that parked the task may not have heard of its own commit yet.
-        if let Some(earlier) = self.writer.active(head.id) {
+/// Starts a turn that this replica has acquired from the queue. Without a permit, it is put back.
+pub(super) fn start_acquired(replica: &Arc<Replica>, head: Head, permit: Option<Permit>) {
+    let Some(agent) = replica.agents.get(&head.scope.agent) else { return };
+    let version = head.version;
+    // A task that has only its first event has never run, and so has no wait to read.
+    let may_be_waiting = head.at.seq > 1;
+    let turn = TurnDriver::new(agent, TaskWriter::continuing(replica, head));
+    spawn_for(turn.writer.clone(), async move {
+        // The writer that queued or parked the turn may not have heard of its own commit yet.
+        if let Some(earlier) = turn.replica().writer.active(turn.writer.id) {
             earlier.flushed().await;
         }
-        self.resume(head, None, false);
-    }
-
-    /// If the turn `shows_waiting` and gets no slot, clients see its task as submitted again.
-    fn resume(self: &Arc<Self>, head: Head, slot: Option<Slot>, shows_waiting: bool) {
-        let version = head.version;
-        let is_undecided = head.at.seq == 0;
-        let writer = TaskWriter::continuing(&self.writer, head);
-        let stop = writer.read(|task| task.stop.clone());
-        if !self.writer.register(&writer) {
-            // The task may have left this replica and come back, unnoticed by the writer that is here.
-            // That writer then loses its next commit, and the rescan that follows recovers the task.
-            if let Some(earlier) = self.writer.active(writer.id) {
-                earlier.verify_unless_at(version);
-            }
-            return;
+        turn.register(version).then_some(())?;
+        let Some(permit) = permit else { return turn.apply(Input::PutBack) };
+        let mut wait = None;
+        if may_be_waiting {
+            let read = || async { Ok(turn.replica().store.wait_state(turn.writer.id).await?) };
+            wait = turn.retry_or_fail(read).await?.look(clock());
         }
-        // The head may be stale, and then this writer must not stand in the way of an answer.
-        writer.verify_ownership();
-        writer.client_left.notify_one();
-        let mut admission = self.readmit(&writer.scope.caller, slot);
-        let turn = TurnDriver { runner: self.clone(), writer: writer.clone(), stop };
-        spawn_for(writer, async move {
-            let TurnDriver { runner, writer, stop } = &turn;
-            let undecided = match is_undecided {
-                true => {
-                    let read = || runner.reader.request(&writer.scope, writer.id);
-                    let (request, reserved) = turn.retry_or_fail(read).await?;
-                    admission.reserved = Some(reserved.into());
-                    Some(request)
-                }
-                false => None,
-            };
-            let rejoins = runner.agent.rejoins()
-                && turn.retry_or_fail(|| runner.reader.checkpoint(writer.id)).await?.is_some();
-            let max_attempts = runner.rules.max_attempts;
-            let has_slot = admission.slot.is_taken();
-            let input = Input::Takeover { undecided, max_attempts, rejoins, has_slot };
-            // It is refused only if the task has been canceled, answered or lost meanwhile.
-            turn.span()
-                .in_scope(|| runner.start_turn(writer, Some(stop), input, admission).ok())?;
-            (shows_waiting && !has_slot).then(|| turn.apply(Input::AwaitWorker))
-        });
-    }
+        turn.apply(Input::Start { wait, rejoins: turn.agent.code.rejoins() })?;
+        turn.run(None, permit).await
+    });
+}
 
-    /// Gives an input to the task's writer, and tells the agent if the server ends the task with it.
-    pub(super) fn apply(
-        self: &Arc<Self>,
-        writer: &Arc<TaskWriter>,
-        from: Option<&StopSignal>,
-        input: Input,
-        staged: Staged,
-    ) -> Result<WriteId, Refused> {
-        let (write, abandoned) = writer.apply(from, input, staged)?;
-        if abandoned {
-            self.abandon(writer.clone());
-        }
-        Ok(write)
+/// Recovers a turn that the store says this replica owns. Returns false if it is running here already.
+pub(super) fn take_over(replica: &Arc<Replica>, head: Head) -> bool {
+    let Some(agent) = replica.agents.get(&head.scope.agent) else { return false };
+    let version = head.version;
+    let is_undecided = head.at.seq == 0;
+    let is_canceling = head.turn.is_some_and(|turn| turn.phase == Phase::Canceling);
+    let turn = TurnDriver::new(agent, TaskWriter::continuing(replica, head));
+    if !turn.register(version) {
+        return false;
     }
+    if is_canceling && turn.apply(Input::Cancel).is_some() {
+        return true;
+    }
+    // The head may be stale, and then this writer must not stand in the way of an answer.
+    turn.writer.verify_ownership();
+    turn.writer.client_left.notify_one();
+    let tracked = replica.shutdown.tracker.token();
+    spawn_for(turn.writer.clone(), async move {
+        let _tracked = tracked;
+        if is_undecided { turn.recover_undecided().await } else { turn.recover().await }
+    });
+    true
 }
 
 /// Spawns a turn's work. If that panics, the task is recovered as after a crash.
@@ -137,36 +111,69 @@ fn spawn_for<T>(writer: Arc<TaskWriter>, work: impl Future<Output = T> + Send + 
 }
 
 impl TurnDriver {
-    /// Runs the turn. It has no `request` in memory if it is queued.
-    async fn drive(
-        mut self,
-        request: Option<Arc<TurnRequest>>,
-        admission: Admission,
-    ) -> Option<()> {
-        let Admission { mut slot, quota, mut reserved, tracked: _tracked, batches_output } =
-            admission;
-        reserved.take_if(|_| request.is_none());
-        if !slot.is_taken() {
-            tokio::select! {
-                biased;
-                () = self.stop.stopped() => return None,
-                () = self.runner.turns.draining.cancelled() => return self.apply(Input::Drain),
-                () = slot.taken() => {}
+    pub(super) fn new(agent: Arc<ServedAgent>, writer: Arc<TaskWriter>) -> Self {
+        let stop = writer.read(|task| task.stop.clone());
+        Self { agent, writer, stop }
+    }
+
+    pub(super) fn replica(&self) -> &Arc<Replica> {
+        &self.writer.replica
+    }
+
+    /// Makes this turn's writer its task's active one, given the version that the store has.
+    ///
+    /// If a stale writer is still registered, this returns false and makes that one commit. Its
+    /// version check fails, and the rescan that follows recovers the task.
+    fn register(&self, version: Version) -> bool {
+        let writers = &self.replica().writer;
+        while !writers.register(&self.writer) {
+            if let Some(earlier) = writers.active(self.writer.id) {
+                earlier.verify_unless_at(version);
+                return false;
             }
         }
-        // A reload may have changed the agent while the turn was queued.
-        if request.is_none()
-            && let Some(agents) = self.runner.turns.agents.upgrade()
-            && let Some(newest) = agents.runner(&self.writer.scope.tenant)
-        {
-            self.runner = newest;
-        }
+        true
+    }
+
+    /// Queues a task's turn again, or ends it if it may not run again.
+    async fn recover(&self) -> Option<()> {
+        let checkpoint = || self.replica().reader.checkpoint(self.writer.id);
+        let rejoins = self.agent.code.rejoins() && self.retry_or_fail(checkpoint).await?.is_some();
+        let rerun = Rerun { rejoins, ..self.rerun(false) };
+        self.span()
+            .in_scope(|| self.apply(Input::Takeover { undecided: None, has_slot: false, rerun }))
+    }
+
+    /// Recovers a first message that has not become a task. It stays undecided only if it runs at once.
+    async fn recover_undecided(self) -> Option<()> {
+        let read = || self.replica().reader.request(&self.writer.scope, self.writer.id);
+        let (request, reserved) = self.retry_or_fail(read).await?;
+        let admission = admit_accepted(&self.agent, &self.writer, false);
+        let has_slot = matches!(admission, Admission::Start(_));
+        let max_attempts = self.agent.rules.max_attempts;
+        let rerun = Rerun { max_attempts, rejoins: false, awaits_worker: false };
+        let input = Input::Takeover { undecided: Some(request.clone()), has_slot, rerun };
+        self.span().in_scope(|| self.apply(input))?;
+        let Admission::Start(permit) = admission else { return None };
+        self.run(Some(request), Permit { reserved: Some(reserved.into()), ..permit }).await
+    }
+
+    /// The terms on which this turn may run again. If it `holds_slot`, it is about to free that.
+    pub(super) fn rerun(&self, holds_slot: bool) -> Rerun {
+        let ServedAgent { rules, capacity, workers, .. } = &*self.agent;
+        let awaits_worker = workers.is_some() && !capacity.expect_rerun(holds_slot);
+        Rerun { max_attempts: rules.max_attempts, rejoins: false, awaits_worker }
+    }
+
+    /// Runs one attempt. A turn from the queue has no `request` in memory, and reads it from the store.
+    async fn run(self, request: Option<Arc<TurnRequest>>, permit: Permit) -> Option<()> {
+        let Permit { slot: _slot, quota, mut reserved, tracked: _tracked, batches_output } = permit;
         let (request, prior) = self.prepare(request, &mut reserved).await?;
         if self.stop.reason().is_none() {
             let held =
                 reserved.as_deref().into_iter().chain(&prior.reserved).map(Reservation::bytes);
             let is_heavy = held.sum::<usize>() > HEAVY_TURN_BYTES;
-            self.writer.cork(batches_output);
+            self.writer.hold_back(batches_output);
             offload_if(is_heavy, pin!(Attempt::run(self, request, prior, quota))).await;
         }
         Some(())
@@ -178,13 +185,9 @@ impl TurnDriver {
         request: Option<Arc<TurnRequest>>,
         reserved: &mut Option<Arc<Reservation>>,
     ) -> Option<(Arc<TurnRequest>, PriorState)> {
-        if request.is_none() {
-            if self.runner.turns.draining.is_cancelled() {
-                return self.apply(Input::Drain).and(None);
-            }
-            self.apply(Input::Slot { rejoins: self.runner.agent.rejoins() })?;
+        if !self.writer.flushed().await || self.stop.reason().is_some() {
+            return None;
         }
-        self.writer.flushed().await.then_some(())?;
         if let Some(request) = request.as_ref().filter(|it| self.has_no_past(it)) {
             return Some((request.clone(), PriorState::default()));
         }
@@ -209,8 +212,8 @@ impl TurnDriver {
         &self,
         request: Option<Arc<TurnRequest>>,
     ) -> Result<(Arc<TurnRequest>, PriorState)> {
-        let Self { runner, writer, .. } = self;
-        let reader = &runner.reader;
+        let Self { agent, writer, .. } = self;
+        let reader = &writer.replica.reader;
         let (request, mut reserved) = match request {
             Some(request) => (request, reader.budget.open(&writer.scope.caller)),
             None => reader.request(&writer.scope, writer.id).await?,
@@ -218,23 +221,15 @@ impl TurnDriver {
         if self.has_no_past(&request) {
             return Ok((request, PriorState { reserved: Some(reserved), ..PriorState::default() }));
         }
-        let woken_by = async {
-            Ok(match request.wakes {
-                0 => None,
-                _ if reader.store.wait_summary(writer.id).await?.was_woken_by_children => {
-                    Some(WokenBy::Children)
-                }
-                _ => Some(WokenBy::Timer),
-            })
-        };
+        let waits = async { Ok::<_, Error>(reader.store.wait_state(writer.id).await?) };
         let found = reader.find(&writer.scope, writer.id);
-        let ((head, rows), checkpoint, woken_by) =
-            tokio::try_join!(found, reader.checkpoint(writer.id), woken_by)?;
+        let ((head, rows), checkpoint, waits) =
+            tokio::try_join!(found, reader.checkpoint(writer.id), waits)?;
         // If the task has gone on without this replica, the request that was read may be a later turn's.
         // This write then loses, which stops the turn.
         writer.verify_unless_at(head.version);
         writer.flushed().await;
-        let view = if runner.agent.reads_past() { runner.rules.input() } else { View::BRIEF };
+        let view = if agent.code.reads_past() { agent.rules.input() } else { View::BRIEF };
         let task = reader.decoded(Read { rows, ..Read::of(&head, &view) }, &mut reserved).await?;
         let artifact_ids: Vec<_> = match view.artifacts {
             Artifacts::All => task.artifacts.iter().map(|it| it.artifact_id.clone()).collect(),
@@ -247,7 +242,8 @@ impl TurnDriver {
         let first_artifact_id = artifact_ids.first().cloned();
         writer.add_artifact_ids(artifact_ids.into_iter());
         let reserved = Some(reserved);
-        Ok((request, PriorState { task, checkpoint, woken_by, first_artifact_id, reserved }))
+        let woken_by = waits.woken_by.filter(|_| request.wakes > 0);
+        Ok((request, PriorState { task, checkpoint, woken_by, waits, first_artifact_id, reserved }))
     }
 
     /// Retries a call to the store through an outage or a lack of memory, so that neither costs an
@@ -280,10 +276,19 @@ impl TurnDriver {
         None
     }
 
+    /// Gives an input to the task's writer, and tells the agent if the server ends the task with it.
+    pub(super) fn write(&self, input: Input, staged: Staged) -> Result<(), Refused> {
+        let (_, is_abandoned) = self.writer.apply(Some(&self.stop), input, staged)?;
+        if is_abandoned {
+            end::abandon(self.agent.clone(), self.writer.clone());
+        }
+        Ok(())
+    }
+
     /// Applies an input from the server. If the task has no room for its event, the task fails.
     pub(super) fn apply(&self, input: Input) -> Option<()> {
-        match self.runner.apply(&self.writer, Some(&self.stop), input, Staged::default()) {
-            Ok(_) => return Some(()),
+        match self.write(input, Staged::default()) {
+            Ok(()) => return Some(()),
             Err(Refused::NotAllowed) => {}
             Err(Refused::Invalid(error)) => {
                 self.fail(StopReason::OverLimit, format!("The task cannot go on: {error}."));
@@ -294,12 +299,7 @@ impl TurnDriver {
 
     /// Fails the task, unless the turn is already over.
     pub(super) fn fail(&self, why: StopReason, text: impl Into<String>) {
-        let _ = self.runner.apply(
-            &self.writer,
-            Some(&self.stop),
-            Input::Fail(why, text.into()),
-            Staged::default(),
-        );
+        let _ = self.write(Input::Fail(why, text.into()), Staged::default());
     }
 
     pub(super) fn span(&self) -> tracing::Span {

@@ -7,12 +7,12 @@ use std::time::Duration;
 use tokio::time::timeout;
 use uuid::Uuid;
 
-use super::start::{RACE_RETRIES, contended};
-use super::{Abandoned, AgentRunner, DAMAGED, Staged, TaskWriter};
+use super::intake::{RACE_RETRIES, contended};
+use super::{Abandoned, DAMAGED, Replica, ServedAgent, Staged, TaskWriter};
 use crate::basics::supervise::catch_panic;
 use crate::error::{BoxError, Error, Kind, Result, chain};
 use crate::proto::{JsonText, TaskState};
-use crate::store::{Head, Scope, Version};
+use crate::store::{Head, Scope};
 use crate::task::{Input, StopReason};
 
 /// How long an agent has to call off work that goes on elsewhere.
@@ -38,108 +38,98 @@ impl Cause {
             }
         }
     }
-
-    fn version(self) -> Version {
-        if self == Self::Damage { Version::random() } else { Version::for_cancel() }
-    }
 }
 
-impl AgentRunner {
-    /// Returns the head of the canceled task.
-    pub(crate) async fn cancel(self: &Arc<Self>, scope: Scope, task: Uuid) -> Result<Head> {
-        self.reader.health.check_writable()?;
-        // It runs in a task of its own, so that a client who leaves cannot stop it half way.
-        let runner = self.clone();
-        let ending = async move { runner.end(&scope, task, Cause::Cancel).await };
-        let ended = self.reader.health.unless_down(self.turns.tracker.spawn(ending)).await?;
-        let head = ended.map_err(Error::internal)??;
-        if head.at.state != TaskState::Canceled {
-            let state = head.at.state.as_str_name();
-            return Err(
-                Kind::TaskNotCancelable.because(format!("the task has already ended in {state}"))
-            );
-        }
-        // The head may be that of an earlier try through another replica, which was never acknowledged.
-        if let Some(shared) = self.writer.store.shared() {
-            shared.confirm(task).await?;
-        }
-        Ok(head)
+/// Returns the head of the canceled task.
+pub(crate) async fn cancel(replica: &Arc<Replica>, scope: Scope, task: Uuid) -> Result<Head> {
+    replica.health().check_writable()?;
+    // It runs in a task of its own, so that a client who leaves cannot stop it half way.
+    let shared = replica.clone();
+    let ending = async move { end(&shared, &scope, task, Cause::Cancel).await };
+    let ended = replica.health().unless_down(replica.shutdown.tracker.spawn(ending)).await?;
+    let head = ended.map_err(Error::internal)??;
+    if head.at.state != TaskState::Canceled {
+        let state = head.at.state.as_str_name();
+        return Err(
+            Kind::TaskNotCancelable.because(format!("the task has already ended in {state}"))
+        );
     }
-
-    pub(super) async fn fail_damaged(self: &Arc<Self>, head: &Head) -> Result<Head> {
-        self.end(&head.scope, head.id, Cause::Damage).await
+    // The head may be that of an earlier try through another replica, which was never acknowledged.
+    if let Some(shared) = replica.store.shared() {
+        shared.confirm(task).await?;
     }
+    Ok(head)
+}
 
-    /// Stops the turn of a message that has not become a task, so that it can save nothing.
-    #[cfg(feature = "admin")]
-    pub(crate) async fn stop_for_purge(self: &Arc<Self>, head: &Head) -> Result<()> {
-        self.reader.health.check_writable()?;
-        self.reader
-            .health
-            .unless_down(self.end(&head.scope, head.id, Cause::Purge))
-            .await?
-            .map(drop)
-    }
+pub(super) async fn fail_damaged(replica: &Arc<Replica>, head: &Head) -> Result<Head> {
+    end(replica, &head.scope, head.id, Cause::Damage).await
+}
 
-    /// Applies the cause's input until the stored task or message has ended, whoever ended it, and
-    /// returns its head.
-    async fn end(self: &Arc<Self>, scope: &Scope, task: Uuid, cause: Cause) -> Result<Head> {
-        for tries in 0..=RACE_RETRIES {
-            let mut head = match cause {
-                #[cfg(feature = "admin")]
-                Cause::Purge => {
-                    self.reader.store.head(task).await?.ok_or_else(Error::task_not_found)?
-                }
-                _ => self.reader.head(scope, task).await?,
-            };
-            if head.has_ended() {
-                return Ok(head);
-            }
-            // A replica that writes without pause would win every race, so its task is seized first.
-            let store = &self.writer.store;
-            let elsewhere = head.owner.is_some_and(|owner| owner != store.replica());
-            if let Some(shared) = store.shared().filter(|_| tries > 0 && elsewhere) {
-                let seized = shared.seize(task, cause.version()).await;
-                let Some(seized) = seized.inspect_err(|_| self.writer.request_rescan())? else {
-                    continue;
-                };
-                head = seized;
-            }
-            // If the input is refused, another ending is on its way to the store. Either is awaited.
-            let writer = self.writer.writer_for(head);
-            let _ = self.apply(&writer, None, cause.input(), Staged::default());
-            self.writer.active(task).unwrap_or(writer).flushed().await;
-        }
-        Err(contended())
-    }
+/// Stops the turn of a message that has not become a task, so that it can save nothing.
+#[cfg(feature = "admin")]
+pub(crate) async fn stop_for_purge(replica: &Arc<Replica>, head: &Head) -> Result<()> {
+    replica.health().check_writable()?;
+    replica.health().unless_down(end(replica, &head.scope, head.id, Cause::Purge)).await?.map(drop)
+}
 
-    /// Tells the agent that the server has ended a task, if and when that ending is committed.
-    pub(super) fn abandon(self: &Arc<Self>, writer: Arc<TaskWriter>) {
-        // An operator cancels a task whose agent is no longer served through any other runner.
-        if writer.scope.tenant != self.tenant {
-            return;
-        }
-        let runner = self.clone();
-        let told = async move {
-            if let Some(Err(error)) =
-                runner.writer.halt.run_until_cancelled(runner.tell_agent(&writer)).await
-            {
-                let task = writer.id;
-                let cause = chain(&*error);
-                tracing::warn!(%task, cause, "the agent could not call its work off");
-            }
+/// Applies the cause's input until the stored task or message has ended, whoever ended it, and
+/// returns its head.
+async fn end(replica: &Arc<Replica>, scope: &Scope, task: Uuid, cause: Cause) -> Result<Head> {
+    for tries in 0..=RACE_RETRIES {
+        let mut head = match cause {
+            #[cfg(feature = "admin")]
+            Cause::Purge => replica.store.head(task).await?.ok_or_else(Error::task_not_found)?,
+            _ => replica.reader.head(scope, task).await?,
         };
-        // The runtime is named, since an agent can fail its task from a thread of its own.
-        self.turns.tracker.spawn_on(told, &self.turns.runtime);
-    }
-
-    async fn tell_agent(&self, writer: &TaskWriter) -> Result<(), BoxError> {
-        if !writer.flushed().await {
-            return Ok(());
+        if head.has_ended() {
+            return Ok(head);
         }
-        let checkpoint = self.reader.checkpoint(writer.id).await?;
-        let checkpoint = checkpoint.as_ref().map(JsonText::to_value);
-        let task = Abandoned { task_id: writer.id.to_string(), checkpoint };
-        timeout(ABANDON_TIMEOUT, catch_panic(self.agent.abandon(task))).await??
+        // A replica that writes without pause would win every race, so its task is seized first.
+        let store = &replica.store;
+        let elsewhere = head.owner().is_some_and(|owner| owner != store.replica());
+        if let Some(shared) = store.shared().filter(|_| tries > 0 && elsewhere) {
+            let seized = shared.seize(task, cause != Cause::Damage).await;
+            let Some(seized) = seized.inspect_err(|_| replica.request_rescan())? else {
+                continue;
+            };
+            head = seized;
+        }
+        // If the input is refused, another ending is on its way to the store. Either is awaited.
+        let writer = TaskWriter::for_task(replica, head);
+        if let Ok((_, true)) = writer.apply(None, cause.input(), Staged::default()) {
+            match replica.agents.get(&scope.agent) {
+                Some(agent) => abandon(agent, writer.clone()),
+                None => {
+                    tracing::warn!(%task, "the task's agent is not here, so work that it began elsewhere is not called off")
+                }
+            }
+        }
+        replica.writer.active(task).unwrap_or(writer).flushed().await;
     }
+    Err(contended())
+}
+
+/// Tells the agent that the server has ended a task, if and when that ending is committed.
+pub(super) fn abandon(agent: Arc<ServedAgent>, writer: Arc<TaskWriter>) {
+    let replica = writer.replica.clone();
+    let told = async move {
+        let halt = &writer.replica.shutdown.halt;
+        if let Some(Err(error)) = halt.run_until_cancelled(tell_agent(&agent, &writer)).await {
+            let task = writer.id;
+            let cause = chain(&*error);
+            tracing::warn!(%task, cause, "the agent could not call its work off");
+        }
+    };
+    // The runtime is named, since an agent can fail its task from a thread of its own.
+    replica.shutdown.tracker.spawn_on(told, &replica.runtime);
+}
+
+async fn tell_agent(agent: &ServedAgent, writer: &TaskWriter) -> Result<(), BoxError> {
+    if !writer.flushed().await {
+        return Ok(());
+    }
+    let checkpoint = writer.replica.reader.checkpoint(writer.id).await?;
+    let checkpoint = checkpoint.as_ref().map(JsonText::to_value);
+    let task = Abandoned { task_id: writer.id.to_string(), checkpoint };
+    timeout(ABANDON_TIMEOUT, catch_panic(agent.code.abandon(task))).await??
 }

@@ -1,45 +1,48 @@
-//! Running turns: the agent API, the log that turns write and subscribers follow, and recovery.
+//! Running turns: the agent API, the queue, the log that turns write and subscribers follow, and recovery.
 
-mod admission;
-mod agent_table;
+mod agents;
 mod api;
 mod attempt;
-mod capacity;
+mod change_poller;
 mod children;
+mod clock;
 mod damage_handler;
 mod driver;
 mod end;
+mod intake;
+mod lease;
 mod log;
+mod queue;
 mod quota;
-mod replicas;
-mod rescuer;
-mod runner;
-mod scheduler;
-mod start;
+mod replica;
+mod status;
 mod sweeper;
 #[cfg(test)]
 mod tests;
 mod verify;
-mod work_stealer;
 
 pub use api::{
     Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome, Stopped,
     TaskHandle, Turn,
 };
 
-pub(crate) use agent_table::AgentTable;
+pub(crate) use agents::*;
 pub(crate) use api::DynAgent;
 pub(crate) use attempt::GRACE;
-pub(crate) use capacity::Capacity;
-pub(crate) use children::Callee;
+pub(crate) use change_poller::ChangePoller;
+pub(crate) use clock::clock;
 pub(crate) use damage_handler::DamageHandler;
+pub(crate) use end::cancel;
+#[cfg(feature = "admin")]
+pub(crate) use end::stop_for_purge;
+pub(crate) use intake::{Delivery, Intake, Started, check_context};
+pub(crate) use lease::LeaseRenewer;
 pub(crate) use log::*;
+pub(crate) use queue::{Capacity, Dispatcher};
 pub(crate) use quota::{Quota, QuotaPermit};
-pub(crate) use replicas::{ChangePoller, LeaseRenewer};
-pub(crate) use rescuer::Rescuer;
-pub(crate) use runner::{AgentRunner, Rules, Turns};
-pub(crate) use scheduler::Scheduler;
-pub(crate) use start::{Delivery, Started, check_context};
+pub(crate) use replica::{DueWebhook, Replica, ReplicaLimits};
+pub(crate) use status::StatusReporter;
+#[cfg(feature = "admin")]
+pub(crate) use status::{AgentStatus, ReplicaStatus};
 pub(crate) use sweeper::Sweeper;
 pub use verify::Verification;
-pub(crate) use work_stealer::WorkStealer;

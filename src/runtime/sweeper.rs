@@ -6,7 +6,7 @@ use std::time::Duration;
 use metrics::gauge;
 use tokio::time::{Instant, sleep};
 
-use super::LogWriter;
+use super::Replica;
 use crate::proto::TaskState;
 use crate::store::{StoreResult, Sweep};
 
@@ -18,7 +18,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const SLOW_SEARCH: Duration = Duration::from_millis(100);
 
 pub(crate) struct Sweeper {
-    pub(crate) writer: Arc<LogWriter>,
+    pub(crate) replica: Arc<Replica>,
     pub(crate) retain: Option<Duration>,
     /// How long deduplication keys and direct replies are kept. It is no longer than `retain`.
     pub(crate) dedupe_window: Duration,
@@ -30,7 +30,7 @@ impl Sweeper {
         loop {
             let mut searched = Duration::ZERO;
             // A store that refuses writes may be full, and then only a sweep can help it.
-            if self.writer.health().check_reachable().is_ok()
+            if self.replica.health().check_reachable().is_ok()
                 && let Err(cause) = self.sweep(&mut searched).await
             {
                 tracing::warn!(%cause, "cannot remove or count old tasks");
@@ -44,8 +44,9 @@ impl Sweeper {
 
     /// Returns whether there may be more to remove.
     async fn remove_batch(&self, what: Sweep, stamp: i64) -> StoreResult<bool> {
-        let limit = if self.writer.health().check_writable().is_ok() { BATCH } else { SMALL_BATCH };
-        Ok(self.writer.store.sweep(what, stamp, limit).await? == limit)
+        let limit =
+            if self.replica.health().check_writable().is_ok() { BATCH } else { SMALL_BATCH };
+        Ok(self.replica.store.sweep(what, stamp, limit).await? == limit)
     }
 
     async fn sweep(&self, searched: &mut Duration) -> StoreResult<()> {
@@ -58,8 +59,9 @@ impl Sweeper {
         for (what, age) in ages {
             let Some(age) = age else { continue };
             let stamp = self
-                .writer
-                .now()
+                .replica
+                .stamps
+                .next()
                 .saturating_sub(i64::try_from(age.as_micros()).unwrap_or(i64::MAX));
             let mut started = Instant::now();
             while self.remove_batch(what, stamp).await? {
@@ -67,7 +69,7 @@ impl Sweeper {
             }
             *searched += started.elapsed();
         }
-        for (state, tasks) in self.writer.store.count_by_state().await? {
+        for (state, tasks) in self.replica.store.count_by_state().await? {
             if state != TaskState::Unspecified {
                 gauge!("a2ad_tasks", "state" => state.as_str_name()).set(tasks as f64);
             }

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::*;
 use crate::agents::Demo;
+use crate::auth::Authenticator;
 use crate::basics::budget::Budget;
 use crate::error::{Error, Kind};
 use crate::proto::{Message, TaskState};
@@ -16,14 +17,14 @@ use crate::store::{Base, Head, Row, Scope, Storage, Version, Write};
 use crate::task::{Change, Input, Status, StopReason, TurnRequest, View};
 
 struct Log {
-    writer: Arc<LogWriter>,
+    replica: Arc<Replica>,
     reader: Arc<LogReader>,
     followers: Arc<Followers>,
     damaged: mpsc::Receiver<Head>,
 }
 
 fn scope() -> Scope {
-    Scope { tenant: "".into(), caller: "alice".into() }
+    Scope { agent: "".into(), caller: "alice".into() }
 }
 
 fn status(state: TaskState) -> Input {
@@ -43,39 +44,43 @@ impl Log {
             1 << 20,
             report,
         );
-        let followers = Followers::new(reader.clone());
-        let webhooks = mpsc::unbounded_channel().0;
-        let writer = LogWriter::new(followers.clone(), 1 << 20, Quota::new("", None), webhooks);
-        Self { writer, reader, followers, damaged }
+        let limits =
+            ReplicaLimits { task_size: 1 << 20, caller_turns: Some(1), caller_webhooks: None };
+        let replica = Replica::new(reader.clone(), limits, mpsc::unbounded_channel().0);
+        Self { followers: replica.followers.clone(), replica, reader, damaged }
     }
 
     /// Commits what is queued.
     async fn commit(&self) {
         let stop = CancellationToken::new();
         stop.cancel();
-        self.writer.clone().run(Duration::ZERO, stop).await;
+        CommitLoop { replica: self.replica.clone(), retry_limit: Duration::ZERO }.run(stop).await;
     }
 
     /// The demo agent, with one slot and one place in its queue.
-    fn runner(&self) -> Arc<AgentRunner> {
-        let rules = Rules { concurrency: 1, queue: 1, max_attempts: 1, ..Rules::default() };
-        let capacity = Capacity::new("", 1);
-        let turns = Turns::new(Some(1), &Arc::default());
-        capacity.resize(1);
-        AgentRunner::new(
-            "",
-            Arc::new(Demo),
-            rules,
-            Vec::new(),
+    fn agent(&self) -> Arc<ServedAgent> {
+        let capacity = Capacity::new("".into(), 1, Arc::default());
+        capacity.configure(1, false);
+        let code = Arc::new(Demo);
+        let store = self.replica.store.clone();
+        let description =
+            Description::new("".into(), code.clone(), None, store, <_>::default(), None);
+        Arc::new(ServedAgent {
+            name: "".into(),
+            code,
+            rules: Rules { concurrency: 1, queue: 1, max_attempts: 1, ..Rules::default() },
+            callers: Authenticator::new(Vec::new(), false).allowed_callers("", Vec::new()),
+            callees: Vec::new(),
+            description: description.into(),
             capacity,
-            turns,
-            self.writer.clone(),
-        )
+            workers: None,
+            standing: Standing::Served.into(),
+        })
     }
 
     fn undecided(&self) -> Arc<TaskWriter> {
         let writer =
-            TaskWriter::new(&self.writer, self.writer.store.new_task_id(), scope(), "c".into());
+            TaskWriter::new(&self.replica, self.replica.store.new_task_id(), scope(), "c".into());
         let request = Arc::new(TurnRequest { message: Message::user("hi"), ..Default::default() });
         assert!(allows(&writer, Input::Message { request, after: 0, has_slot: true }));
         writer
@@ -95,10 +100,10 @@ impl Log {
 
     /// Changes a task behind its writer's back, as another replica or a bad disk would.
     async fn overwrite(&self, head: Head, rows: Vec<Row>, change: impl FnOnce(&mut Head)) {
-        let base = Base { version: head.version, state: head.at.state };
+        let base = Base::of(&head);
         let mut write = Write { rows, ..Write::of_head(head, Some(base)) };
         change(&mut write.head);
-        assert!(self.writer.store.commit(&write.into()).await.unwrap().is_empty());
+        assert!(self.replica.store.commit(&write.into()).await.unwrap().is_empty());
     }
 }
 
@@ -138,7 +143,7 @@ async fn a_follower_that_lags_far_behind_reads_what_it_missed() {
     }
     while !follower.next().await.unwrap().ends_turn {}
     assert_eq!(follower.cursor(), head.at.seq + 40);
-    assert!(log.writer.active_tasks().is_empty());
+    assert!(log.replica.writer.active_tasks().is_empty());
 }
 
 #[tokio::test]
@@ -151,7 +156,7 @@ async fn a_write_on_a_stale_head_loses_and_stops_its_turn() {
     assert!(!writer.flushed().await && !allows(&writer, status(TaskState::Completed)));
     assert_eq!(writer.read(|task| task.stop.reason()), Some(StopReason::Superseded));
     assert_eq!(log.head(&writer).await.at.seq, head.at.seq);
-    assert!(log.writer.take_rescan_request());
+    assert!(log.replica.take_rescan_request());
 }
 
 #[tokio::test]
@@ -162,8 +167,7 @@ async fn missing_data_fails_a_turn_only_if_its_task_is_still_this_replicas() {
         if is_taken {
             log.overwrite(head, Vec::new(), |head| head.version = Version::random()).await;
         }
-        let stop = writer.read(|task| task.stop.clone());
-        let turn = driver::TurnDriver { runner: log.runner(), writer, stop };
+        let turn = driver::TurnDriver::new(log.agent(), writer);
         let missing = || async { Err::<(), _>(Error::task_not_found()) };
         let (read, ()) = tokio::join!(biased; turn.retry_or_fail(missing), log.commit());
         assert_eq!((read, turn.stop.reason()), (None, Some(reason)));
@@ -175,7 +179,7 @@ async fn a_log_that_takes_no_more_events_fails_its_task_and_not_the_rest_of_the_
     let log = Log::new().await;
     let (damaged, head) = log.running().await;
     let (healthy, _) = log.running().await;
-    let junk = Row { seq: head.at.seq + 1, only_artifacts: false, body: b"junk".into() };
+    let junk = Row { seq: head.at.seq + 1, only_chunks: false, body: b"junk".into() };
     let mut follower = log.followers.follow(head.id, &scope().caller);
     log.overwrite(head, vec![junk], |_| ()).await;
     assert!([&damaged, &healthy].iter().all(|it| allows(it, status(TaskState::Completed))));
@@ -184,7 +188,7 @@ async fn a_log_that_takes_no_more_events_fails_its_task_and_not_the_rest_of_the_
     assert_eq!((damaged.flushed().await, healthy.flushed().await), (false, true));
     assert_eq!(follower.next().await.unwrap_err().kind, Kind::Damaged);
     let head = log.head(&damaged).await;
-    assert_eq!((head.at.state, head.owner), (TaskState::Failed, None));
+    assert_eq!((head.at.state, head.turn), (TaskState::Failed, None));
     assert_eq!(
         log.reader.task(Read::of(&head, &View::default())).await.err().unwrap().kind,
         Kind::Damaged
@@ -198,7 +202,7 @@ async fn a_log_with_a_row_that_is_missing_empty_or_junk_is_reported_as_damaged()
     for body in [None, Some(&b""[..]), Some(b"junk"), Some(b"\x08\x7f\x12\x00")] {
         let (writer, head) = log.running().await;
         let row =
-            body.map(|body| Row { seq: head.at.seq + 1, only_artifacts: false, body: body.into() });
+            body.map(|body| Row { seq: head.at.seq + 1, only_chunks: false, body: body.into() });
         log.overwrite(head, Vec::from_iter(row), |head| head.at.seq += 1).await;
         let head = log.head(&writer).await;
         let mut follower = log.followers.follow(head.id, &scope().caller);
@@ -214,24 +218,30 @@ async fn a_log_with_a_row_that_is_missing_empty_or_junk_is_reported_as_damaged()
 }
 
 #[tokio::test]
-async fn slots_go_to_turns_in_order_and_only_a_replacement_passes_the_limits() {
-    let runner = Log::new().await.runner();
+async fn a_message_starts_or_queues_and_only_a_replacement_passes_the_limits() {
+    use queue::Admission::{Queue, Start};
+    let log = Log::new().await;
+    let agent = log.agent();
     let admit = |caller: &str, replaces| {
-        runner.admit(&caller.into(), replaces, runner.reader.budget.open(&caller.into()).into())
+        let scope = Scope { caller: caller.into(), ..scope() };
+        let reserved = log.reader.budget.open(&scope.caller).into();
+        let task =
+            TaskWriter::new(&log.replica, log.replica.store.new_task_id(), scope, "c".into());
+        queue::admit(&agent, &task, replaces, &reserved)
     };
     let refusal = |caller| admit(caller, false).err().unwrap().message;
 
     let running = admit("a", false).unwrap();
     let queued = admit("b", false).unwrap();
-    assert!(refusal("a").contains("per caller") && refusal("c").contains("queue limit of 1"));
-    let mut first = queued.slot;
-    let mut second = admit("a", true).unwrap().slot;
-    assert!(first.taken().now_or_never().is_none());
+    assert!(matches!((&running, &queued), (Start(_), Queue(Some(_)))));
+    assert!(refusal("a").contains("per caller") && refusal("b").contains("per caller"));
+    assert!(refusal("c").contains("queue limit of 1"));
+    assert!(matches!(admit("a", true), Ok(Queue(_))));
     drop(running);
-    assert!(second.taken().now_or_never().is_none() && first.taken().now_or_never().is_some());
-    drop(first);
-    assert!(second.taken().now_or_never().is_some());
+    assert!(matches!(admit("c", false), Ok(Queue(_))), "the free slot is for the queued turn");
+    drop(queued);
+    assert!(matches!(admit("c", false), Ok(Start(_))));
 
-    runner.turns.draining.cancel();
+    log.replica.shutdown.draining.cancel();
     assert_eq!(admit("a", true).err().unwrap().kind, Kind::Unavailable);
 }

@@ -10,7 +10,7 @@ use crate::proto::TaskState;
 use crate::store::{
     BodyKind, Head, Inspector, LogRange, Note, Rows, Storage, Store, StoreResult, Subject,
 };
-use crate::task::{Ancestry, Run, TurnRequest, WebhookConfig};
+use crate::task::{Phase, Run, TurnRequest, WebhookConfig};
 
 /// What [`Storage::verify`] has found so far.
 #[derive(Clone, Debug, Default)]
@@ -108,6 +108,13 @@ impl Verification {
             {
                 self.report(head.id, reason);
             }
+            // The turn may have moved on since its head was read.
+            if inspector.has_current_format()
+                && let Some(reason) = damage_in_turn(store, head).await?
+                && store.head(head.id).await.is_ok_and(|it| it.as_ref() == Some(head))
+            {
+                self.report(head.id, reason);
+            }
         }
         if let Some((first, last)) = heads.first().zip(heads.last()) {
             for (task, kind, body) in inspector.bodies(first.id, last.id).await? {
@@ -134,6 +141,22 @@ impl Verification {
     fn report(&mut self, task: Uuid, reason: String) {
         self.damage.push(format!("task {task}: {reason}"));
     }
+}
+
+/// Says why an unfinished task would never run again, or would wake at another time than it asked for.
+async fn damage_in_turn(store: &dyn Store, head: &Head) -> StoreResult<Option<String>> {
+    let Some(turn) = head.turn else {
+        let needs_turn = head.is_task() && !head.at.state.is_settled();
+        return Ok(needs_turn.then(|| "it is unfinished, but has no turn".into()));
+    };
+    let awaited = match store.wait_state(head.id).await {
+        Err(cause) if cause.is_permanent() => {
+            return Ok(Some(format!("its wait cannot be read: {cause}")));
+        }
+        state => state?.awaited,
+    };
+    let disagrees = turn.phase == Phase::Parked && awaited.is_some_and(|it| it.until != turn.due);
+    Ok(disagrees.then(|| "its timer does not agree with its wait".into()))
 }
 
 /// Says why the log is not the one that its head describes. `first_rows` may have been read ahead.
@@ -199,7 +222,6 @@ fn check_note(subject: Subject<'_>, note: Note, body: &[u8]) -> Result<(), BoxEr
         Note::TurnRequest => drop(TurnRequest::decode(subject.checked(body)?)?),
         Note::Checkpoint => check_json(subject, body)?,
         Note::RetriedAs => drop(Uuid::from_slice(subject.checked(body)?)?),
-        Note::Ancestry => drop(Ancestry::decode(subject.checked(body)?)?),
         // A reader rebuilds a damaged index from the log.
         Note::StatusIndex | Note::ArtifactIndex => {}
     }
@@ -217,7 +239,6 @@ fn name_of(kind: BodyKind) -> &'static str {
         BodyKind::Note(Note::Checkpoint) => "checkpoint",
         BodyKind::Note(Note::RetriedAs) => "link to its retry",
         BodyKind::Note(Note::StatusIndex | Note::ArtifactIndex) => "index",
-        BodyKind::Note(Note::Ancestry) => "list of ancestors",
         BodyKind::UnknownNote(_) => "note",
     }
 }

@@ -10,7 +10,7 @@ use super::{Builder, Server};
 use crate::admin::{Admin, AdminRouter};
 use crate::auth::{check_entry, strip_scheme};
 use crate::error::SetupError;
-use crate::status::StatusReporter;
+use crate::runtime::StatusReporter;
 use crate::transport::{BrowserPolicy, RequestHandler};
 
 #[derive(Clone, Default)]

@@ -8,15 +8,15 @@ use std::time::Duration;
 use crate::auth::check_entry;
 use crate::error::SetupError;
 use crate::proto::AgentCard;
-use crate::runtime::{Agent, DynAgent, Rules};
-use crate::transport::{Router, WorkerHost};
+use crate::runtime::{Agent, DynAgent, Rules, WorkerHost};
+use crate::transport::Router;
 
 /// An agent and how it is served. A bare agent converts into one with the defaults.
 #[must_use]
 pub struct AgentConfig {
     pub(super) agent: Arc<dyn DynAgent>,
     revision: Option<u64>,
-    pub(super) tenant: String,
+    pub(super) name: String,
     pub(super) card: AgentCard,
     pub(super) extended_card: Option<AgentCard>,
     pub(super) callers: Vec<String>,
@@ -32,7 +32,7 @@ impl AgentConfig {
         Self {
             agent: Arc::new(agent),
             revision: None,
-            tenant: String::new(),
+            name: String::new(),
             card: AgentCard::default(),
             extended_card: None,
             callers: Vec::new(),
@@ -50,7 +50,7 @@ impl AgentConfig {
 
     /// Serves the agent under a name, which clients give as `tenant` or as a path prefix.
     pub fn tenant(self, name: impl Into<String>) -> Self {
-        Self { tenant: name.into(), ..self }
+        Self { name: name.into(), ..self }
     }
 
     /// Card fields that win over the agent's own. Setting the `streaming` or `push_notifications`
@@ -137,7 +137,7 @@ impl AgentConfig {
         let Self {
             agent,
             revision,
-            tenant: _,
+            name: _,
             card,
             extended_card,
             callers,
@@ -147,7 +147,7 @@ impl AgentConfig {
         } = earlier;
         if revision.is_none()
             || self.revision != *revision
-            || self.rules.has_workers != rules.has_workers
+            || self.workers.is_some() != workers.is_some()
         {
             return false;
         }
@@ -157,15 +157,14 @@ impl AgentConfig {
             == (card, extended_card, callers, callees, rules)
     }
 
-    pub(crate) fn with_workers(mut self, host: Arc<dyn WorkerHost>) -> Self {
-        self.rules.has_workers = true;
+    pub(crate) fn with_workers(self, host: Arc<dyn WorkerHost>) -> Self {
         Self { workers: Some(host), ..self }
     }
 
     /// `schemes` has the prefixes of the names that the server gives to callers.
     pub(super) fn check(&self, schemes: &[&str], agents: &[Self]) -> Result<(), SetupError> {
         let anonymous = schemes.is_empty();
-        let name = &self.tenant;
+        let name = &self.name;
         let workers = self.workers.iter().flat_map(|host| host.allowed());
         let workers = Vec::from_iter(workers.filter(|it| !(anonymous && *it == "anonymous")));
         let problem = if !Router::is_tenant_name(name) {
@@ -176,7 +175,7 @@ impl AgentConfig {
         {
             "concurrency, max-attempts and timeout must be more than 0".into()
         } else if let Some(callee) =
-            self.callees.iter().find(|name| agents.iter().all(|it| it.tenant != **name))
+            self.callees.iter().find(|name| agents.iter().all(|it| it.name != **name))
         {
             format!("it calls {callee:?}, but the server has no agent of that name")
         } else if anonymous && !self.callers.is_empty() {
@@ -207,6 +206,6 @@ impl<A: Agent> From<A> for AgentConfig {
 
 impl fmt::Debug for AgentConfig {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("AgentConfig").field("tenant", &self.tenant).finish_non_exhaustive()
+        formatter.debug_struct("AgentConfig").field("tenant", &self.name).finish_non_exhaustive()
     }
 }

@@ -11,33 +11,32 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::AgentConfig;
 use crate::error::SetupError;
-use crate::runtime::{AgentRunner, AgentTable, Callee, Capacity, Turns};
-use crate::service::Tenant;
-use crate::status::StatusReporter;
-use crate::transport::{HostContext, LocalControl, RequestHandler, WorkerHost};
+use crate::runtime::{
+    Capacity, Description, HostContext, LocalControl, Replica, ServedAgent, Standing,
+    StatusReporter, WorkerHost,
+};
+use crate::transport::RequestHandler;
 
-/// How often a removed agent is asked whether it still needs its workers.
+/// How often a removed agent is asked whether it has run its last turn.
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct AgentSet {
     pub(super) handler: Arc<RequestHandler>,
-    pub(super) turns: Turns,
     reporter: Arc<StatusReporter>,
-    table: Arc<AgentTable>,
     lease: Duration,
-    /// A removed agent keeps its entry, so that it has the same slots if it comes back.
     entries: BTreeMap<String, Entry>,
     /// The supervisors of local workers. They stop their processes once the turns are halted.
     supervisors: Vec<JoinSet<()>>,
 }
 
+/// What the next reload needs to know of an agent.
 struct Entry {
     config: AgentConfig,
-    tenant: Arc<Tenant>,
+    agent: Arc<ServedAgent>,
     /// The last host of this name. It outlasts a change to another kind of agent, as its workers may.
     host: Option<Arc<dyn WorkerHost>>,
     local: Option<LocalControl>,
-    /// A removed agent has this task, which sends its workers away once it has no turns.
+    /// A removed agent has this task, which retires it once it has no turns.
     removal: Option<AbortOnDropHandle<()>>,
 }
 
@@ -53,13 +52,11 @@ impl AgentSet {
     pub(super) fn new(
         handler: Arc<RequestHandler>,
         reporter: Arc<StatusReporter>,
-        turns: Turns,
-        table: Arc<AgentTable>,
         lease: Duration,
     ) -> Self {
         let entries = BTreeMap::new();
         let supervisors = Vec::new();
-        Self { handler, turns, reporter, table, lease, entries, supervisors }
+        Self { handler, reporter, lease, entries, supervisors }
     }
 
     /// Serves these agents from now on. If this fails or is canceled, nothing has changed.
@@ -70,18 +67,18 @@ impl AgentSet {
         let mut changes = Changes::default();
         let is_starting = self.entries.is_empty();
         let is_gone = |name: &&String| {
-            self.served(name).is_some() && agents.iter().all(|it| it.tenant != **name)
+            self.served(name).is_some() && agents.iter().all(|it| it.name != **name)
         };
         changes.removed.extend(self.entries.keys().filter(is_gone).cloned());
 
         let mut entries = Vec::new();
         let mut starting = Vec::new();
         for mut config in agents {
-            let served = self.served(&config.tenant);
+            let served = self.served(&config.name);
             match served {
                 Some(served) if config.carry_over(&served.config) => continue,
-                Some(_) => changes.changed.push(config.tenant.clone()),
-                None => changes.added.push(config.tenant.clone()),
+                Some(_) => changes.changed.push(config.name.clone()),
+                None => changes.added.push(config.name.clone()),
             }
             let mut entry = self.entry(config);
             if let Some(host) = &entry.config.workers {
@@ -106,9 +103,9 @@ impl AgentSet {
             let paused = self.reporter.report().await.map_err(|cause| {
                 SetupError::new(format!("cannot read which agents are paused: {cause}"))
             })?;
-            for Entry { config, tenant, .. } in &entries {
-                if changes.added.contains(&config.tenant) {
-                    tenant.runner.capacity.set_paused(paused.contains(&config.tenant));
+            for Entry { config, agent, .. } in &entries {
+                if changes.added.contains(&config.name) {
+                    agent.capacity.set_paused(paused.contains(&config.name));
                 }
             }
         }
@@ -136,96 +133,88 @@ impl AgentSet {
     /// Puts an agent together, without serving it yet.
     fn entry(&self, config: AgentConfig) -> Entry {
         let service = &self.handler.service;
-        let name = &config.tenant;
-        let earlier = self.entries.get(name);
+        let replica = &service.replica;
+        let name: Arc<str> = config.name.as_str().into();
+        let earlier = self.entries.get(&config.name);
         let capacity = match earlier {
-            Some(earlier) => earlier.tenant.runner.capacity.clone(),
-            None => Capacity::new(name, config.rules.concurrency),
+            Some(earlier) => earlier.agent.capacity.clone(),
+            None => {
+                Capacity::new(name.clone(), config.rules.concurrency, replica.look_for_work.clone())
+            }
         };
         let earlier_host = earlier.and_then(|it| it.host.clone());
         if let Some(host) = &config.workers {
             let context = HostContext {
-                tenant: name.clone(),
+                agent: config.name.clone(),
                 capacity: capacity.clone(),
                 lease: self.lease,
                 size_limit: self.handler.size_limit,
-                draining: self.turns.draining.clone(),
-                halt: service.writer.halt.clone(),
+                draining: replica.shutdown.draining.clone(),
+                halt: replica.shutdown.halt.clone(),
             };
             host.attach(context, earlier_host.as_deref());
         }
-        let runner = AgentRunner::new(
-            name,
+        let description = Description::new(
+            name.clone(),
             config.agent.clone(),
-            config.rules,
-            config.callees.clone(),
-            capacity,
-            self.turns.clone(),
-            service.writer.clone(),
+            config.workers.clone(),
+            replica.store.clone(),
+            config.card.clone(),
+            config.extended_card.clone(),
         );
-        let callers = service.authenticator.allowed_callers(name, config.callers.clone());
-        let card = config.card.clone();
-        let extended_card = config.extended_card.clone();
-        let tenant = Arc::new(Tenant::new(name, runner, callers, card, extended_card));
-        if let Some(earlier) = earlier {
-            tenant.keep_card_of(&earlier.tenant);
-        }
+        let description = match earlier.map(|it| &it.agent.description) {
+            Some(known) if known.is_same_as(&description) => known.clone(),
+            _ => description.into(),
+        };
+        let agent = Arc::new(ServedAgent {
+            callers: service.authenticator.allowed_callers(&name, config.callers.clone()),
+            name,
+            code: config.agent.clone(),
+            rules: config.rules,
+            callees: config.callees.clone(),
+            description,
+            capacity,
+            workers: config.workers.clone(),
+            standing: Standing::Served.into(),
+        });
         let host = config.workers.clone().or(earlier_host);
-        Entry { config, tenant, host, local: None, removal: None }
+        Entry { config, agent, host, local: None, removal: None }
     }
 
     fn commit(&mut self, entries: Vec<Entry>, removed: &[String]) {
+        let replica = self.handler.service.replica.clone();
+        replica.agents.insert(entries.iter().map(|entry| entry.agent.clone()));
         for entry in entries {
-            let name = entry.config.tenant.clone();
-            let workers = entry.config.workers.clone();
+            // This follows the table, so that a queued turn which gets a new slot finds the new agent.
+            let ServedAgent { capacity, rules, workers, .. } = &*entry.agent;
+            capacity.configure(rules.concurrency, workers.is_some());
             let retired = |it: &Entry| it.local.as_ref().map(|local| local.retired.clone());
             let current = retired(&entry);
             if let Some(local) = &entry.local {
                 local.enabled.cancel();
             }
-            let earlier = self.entries.insert(name.clone(), entry).as_ref().and_then(retired);
+            let earlier = self.entries.insert(entry.config.name.clone(), entry);
+            let earlier = earlier.as_ref().and_then(retired);
             if let Some(replaced) = earlier.filter(|it| Some(it) != current.as_ref()) {
                 replaced.cancel();
             }
-            self.handler.workers.send_modify(|hosts| match workers {
-                Some(host) => drop(hosts.insert(name, host)),
-                None => drop(hosts.remove(&name)),
-            });
         }
-        let removed = self.entries.iter_mut().filter(|(name, _)| removed.contains(name));
-        for (_, entry) in removed {
-            let removal = tokio::spawn(entry.dismiss_workers(self.handler.clone()));
-            entry.removal = Some(AbortOnDropHandle::new(removal));
+        for (_, entry) in self.entries.iter_mut().filter(|(name, _)| removed.contains(name)) {
+            replica.agents.set_standing(&entry.agent, Standing::Removed);
+            let removal = retire(replica.clone(), entry.agent.clone(), entry.local.clone());
+            entry.removal = Some(AbortOnDropHandle::new(tokio::spawn(removal)));
         }
-
-        let (served, removed): (Vec<_>, Vec<_>) =
-            self.entries.iter().partition(|(_, it)| it.removal.is_none());
-        let tenants = || served.iter().map(|&(name, it)| (name.clone(), it.tenant.clone()));
-        self.table.replace(
-            tenants().map(|(name, tenant)| (name, tenant as Arc<dyn Callee>)).collect(),
-            removed.iter().map(|&(name, it)| (name.clone(), it.tenant.runner.clone())).collect(),
-        );
-        // This follows the table, so that a queued turn which gets a new slot finds the new agent.
-        for (_, Entry { config: AgentConfig { rules, .. }, tenant, .. }) in &served {
-            tenant.runner.capacity.configure(rules.concurrency, rules.has_workers);
-        }
-        self.handler.service.tenants.store(Arc::new(tenants().collect()));
+        replica.look_for_work.notify_one();
     }
 }
 
-impl Entry {
-    /// Sends the agent's workers away, once its running and queued turns have ended.
-    fn dismiss_workers(&self, handler: Arc<RequestHandler>) -> impl Future<Output = ()> + use<> {
-        let capacity = self.tenant.runner.capacity.clone();
-        let host = self.config.workers.clone();
-        let retired = self.local.clone().map(|it| it.retired);
-        async move {
-            let Some((host, retired)) = host.zip(retired) else { return };
-            while !capacity.is_idle() {
-                sleep(IDLE_CHECK_INTERVAL).await;
-            }
-            retired.cancel();
-            handler.workers.send_modify(|hosts| hosts.retain(|_, it| !Arc::ptr_eq(it, &host)));
-        }
+/// Retires a removed agent and sends its workers away, once its running and queued turns have ended.
+async fn retire(replica: Arc<Replica>, agent: Arc<ServedAgent>, local: Option<LocalControl>) {
+    while !agent.capacity.is_idle() {
+        sleep(IDLE_CHECK_INTERVAL).await;
     }
+    if let Some(local) = local {
+        local.retired.cancel();
+    }
+    replica.agents.set_standing(&agent, Standing::Retired);
 }

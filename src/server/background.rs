@@ -12,9 +12,9 @@ use tonic_health::server::HealthReporter;
 
 use crate::basics::supervise::supervise;
 use crate::runtime::{
-    ChangePoller, DamageHandler, LogWriter, Rescuer, Scheduler, Sweeper, WorkStealer,
+    ChangePoller, CommitLoop, DamageHandler, Dispatcher, LeaseRenewer, Replica, StatusReporter,
+    Sweeper,
 };
-use crate::status::StatusReporter;
 use crate::transport::{GrpcService, RequestHandler};
 
 /// How long each of the last two store calls may delay the exit when the store is down.
@@ -23,7 +23,7 @@ const SHUTDOWN_CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// Each task is restarted if it panics. Dropping this aborts them all.
 pub(super) struct BackgroundTasks {
     pub(super) health: HealthReporter,
-    writer: Arc<LogWriter>,
+    replica: Arc<Replica>,
     /// The commit loop is kept apart, because it stops last.
     commit_loop: JoinSet<()>,
     stop_commits: CancellationToken,
@@ -35,7 +35,7 @@ impl BackgroundTasks {
     pub(super) async fn start(
         handler: Arc<RequestHandler>,
         reporter: Arc<StatusReporter>,
-        rescuer: Rescuer,
+        lease: Arc<LeaseRenewer>,
         damage_handler: DamageHandler,
         sweeper: Sweeper,
         retry_limit: Duration,
@@ -45,32 +45,19 @@ impl BackgroundTasks {
         for name in ["liveness", GrpcService::NAME] {
             health.set_service_status(name, ServingStatus::Serving).await;
         }
-        let writer = rescuer.writer.clone();
-        let followers = handler.service.followers.clone();
-        let poller =
-            ChangePoller { writer: writer.clone(), followers, lease: rescuer.lease.clone() };
-        let agents = rescuer.agents.clone();
-        let draining = rescuer.draining.clone();
-        let scheduler = Scheduler {
-            writer: writer.clone(),
-            agents: agents.clone(),
-            draining: draining.clone(),
-        };
-        let stealer =
-            WorkStealer { writer: writer.clone(), lease: rescuer.lease.clone(), agents, draining };
+        let replica = handler.service.replica.clone();
+        let poller = ChangePoller { replica: replica.clone(), lease: lease.clone() };
         let mut commit_loop = JoinSet::new();
         let mut others = JoinSet::new();
 
-        let commits = (writer.clone(), stop_commits.clone());
-        spawn(&mut commit_loop, "commit loop", commits, move |(writer, stop)| {
-            writer.run(retry_limit, stop)
-        });
-        spawn(&mut others, "lease renewer", rescuer.lease.clone(), |it| it.run());
+        let commits = (CommitLoop { replica: replica.clone(), retry_limit }, stop_commits.clone());
+        spawn(&mut commit_loop, "commit loop", commits, |(commits, stop)| commits.run(stop));
+        spawn(&mut others, "lease renewer", lease.clone(), LeaseRenewer::run);
         spawn(&mut others, "change poller", Arc::new(poller), ChangePoller::run);
-        spawn(&mut others, "rescuer", Arc::new(rescuer), Rescuer::run);
-        spawn(&mut others, "work stealer", Arc::new(stealer), WorkStealer::run);
+        spawn(&mut others, "dispatcher", (replica.clone(), lease), |(replica, lease)| {
+            Dispatcher::new(replica, lease).run()
+        });
         spawn(&mut others, "damage handler", Arc::new(damage_handler), DamageHandler::run);
-        spawn(&mut others, "scheduler", Arc::new(scheduler), Scheduler::run);
         spawn(&mut others, "status reporter", reporter, StatusReporter::run);
         spawn(&mut others, "sweeper", Arc::new(sweeper), Sweeper::run);
         spawn(&mut others, "webhook dispatcher", handler.service.push.clone(), |it| it.run());
@@ -79,7 +66,7 @@ impl BackgroundTasks {
         });
         spawn(&mut others, "rate limit cleaner", handler.clone(), forget_idle_callers);
         spawn(&mut others, "health reporter", (handler, health.clone()), report_health);
-        Self { health, writer, commit_loop, stop_commits, others }
+        Self { health, replica, commit_loop, stop_commits, others }
     }
 
     /// Commits what is queued, and then hands this replica's work to the other replicas.
@@ -90,19 +77,19 @@ impl BackgroundTasks {
             tracing::warn!("the store did not take the last writes; none of them was acknowledged");
         }
         self.commit_loop.shutdown().await;
-        if let Some(shared) = self.writer.store.shared()
+        if let Some(shared) = self.replica.store.shared()
             && !matches!(timeout(SHUTDOWN_CALL_TIMEOUT, shared.leave()).await, Ok(Ok(())))
         {
             tracing::warn!("cannot give up the lease; others will take over when it runs out");
         }
-        self.writer.close();
+        self.replica.close();
     }
 }
 
 impl Drop for BackgroundTasks {
     fn drop(&mut self) {
-        self.writer.halt.cancel();
-        self.writer.close();
+        self.replica.shutdown.halt.cancel();
+        self.replica.close();
     }
 }
 
@@ -124,7 +111,7 @@ async fn report_health((handler, reporter): (Arc<RequestHandler>, HealthReporter
     let mut store = service.reader.health.0.subscribe();
     let mut reported = true;
     loop {
-        let stopping = service.stopping.is_cancelled();
+        let stopping = service.replica.shutdown.stopping.is_cancelled();
         let ready = service.is_ready();
         if std::mem::replace(&mut reported, ready) != ready {
             let status = if ready { ServingStatus::Serving } else { ServingStatus::NotServing };
@@ -135,7 +122,7 @@ async fn report_health((handler, reporter): (Arc<RequestHandler>, HealthReporter
         if stopping {
             return;
         }
-        service.stopping.run_until_cancelled(store.changed()).await;
+        service.replica.shutdown.stopping.run_until_cancelled(store.changed()).await;
     }
 }
 

@@ -18,11 +18,9 @@ use crate::basics::net::parse_http_url;
 use crate::error::SetupError;
 use crate::push::{Allowlist, WebhookDispatcher};
 use crate::runtime::{
-    AgentTable, DamageHandler, Followers, LeaseRenewer, LogReader, LogWriter, Quota, Rescuer,
-    Sweeper, Turns,
+    DamageHandler, LeaseRenewer, LogReader, Quota, Replica, ReplicaLimits, StatusReporter, Sweeper,
 };
 use crate::service::{CardBinding, Dedupe, Publisher, Service};
-use crate::status::StatusReporter;
 use crate::store::Store;
 use crate::transport::{BrowserPolicy, RequestHandler};
 
@@ -61,36 +59,29 @@ impl Builder {
 
         let (report_damage, damaged) = mpsc::channel(DAMAGE_REPORTS);
         let (start_webhook, due_webhooks) = mpsc::unbounded_channel();
-        let webhook_quota = Quota::new("webhooks", Some(self.caller_webhooks));
         let reader = LogReader::new(store, budget, self.max_request_size, report_damage);
-        let followers = Followers::new(reader.clone());
-        let writer =
-            LogWriter::new(followers.clone(), self.max_task_size, webhook_quota, start_webhook);
+        let limits = ReplicaLimits {
+            task_size: self.max_task_size,
+            caller_turns: self.caller_tasks,
+            caller_webhooks: Some(self.caller_webhooks),
+        };
+        let replica = Replica::new(reader.clone(), limits, start_webhook);
         let push = WebhookDispatcher::new(
-            writer.clone(),
+            replica.clone(),
             due_webhooks,
             allowlist,
             self.push_attempts,
             self.inline_limit,
         );
-        let table = Arc::<AgentTable>::default();
-        let turns = Turns::new(self.caller_tasks, &table);
-        let rescuer = Rescuer {
-            writer: writer.clone(),
-            lease,
-            agents: table.clone(),
-            draining: turns.draining.clone(),
-        };
-        let damage_handler = DamageHandler { agents: table.clone(), damaged: damaged.into() };
+        let damage_handler = DamageHandler { replica: replica.clone(), damaged: damaged.into() };
         // A repeat is answered from its task, so it cannot be recognised for longer than that is kept.
         let window = self.dedupe.window.min(self.retain.unwrap_or(Duration::MAX));
         let sweeper =
-            Sweeper { writer: writer.clone(), retain: self.retain, dedupe_window: window };
+            Sweeper { replica: replica.clone(), retain: self.retain, dedupe_window: window };
 
         let service = Service {
             reader,
-            writer,
-            followers,
+            replica: replica.clone(),
             push,
             authenticator,
             publisher: Publisher {
@@ -98,10 +89,9 @@ impl Builder {
                 bindings,
                 #[cfg(feature = "jwt")]
                 key: self.signing_key,
+                published: Default::default(),
             },
             serves_v0_3: self.serves_v0_3,
-            tenants: Default::default(),
-            stopping: turns.stopping.clone(),
             dedupe: Dedupe { window, ..self.dedupe },
             inline_limit: self.inline_limit,
             streams: Quota::new("open streams", self.caller_streams),
@@ -110,11 +100,10 @@ impl Builder {
         service.set_rate(self.caller_rate);
         let handler =
             Arc::new(RequestHandler::new(service, self.max_request_size, self.read_timeout));
-        let reporter = StatusReporter::new(handler.clone(), table.clone());
-        let mut agents =
-            AgentSet::new(handler.clone(), reporter.clone(), turns.clone(), table, self.lease);
+        let reporter = StatusReporter::new(replica.clone());
+        let mut agents = AgentSet::new(handler.clone(), reporter.clone(), self.lease);
         agents.replace(self.agents).await?;
-        rescuer.lease.renew().await.map_err(|cause| {
+        lease.renew().await.map_err(|cause| {
             SetupError::new(format!("cannot write to {}: {cause}", self.storage))
         })?;
         // Paused agents are known before any work is recovered.
@@ -127,7 +116,7 @@ impl Builder {
         let background = super::background::BackgroundTasks::start(
             handler.clone(),
             reporter,
-            rescuer,
+            lease,
             damage_handler,
             sweeper,
             self.lease,
@@ -137,7 +126,7 @@ impl Builder {
             #[cfg(feature = "admin")]
             admin,
             handler,
-            turns,
+            replica,
             background,
             agents: Arc::new(agents.into()),
             listening,
@@ -181,8 +170,8 @@ impl Builder {
         for agent in &self.agents {
             agent.check(schemes, &self.agents)?;
             require(
-                names.insert(&agent.tenant),
-                &format!("two agents have the tenant name {:?}", agent.tenant),
+                names.insert(&agent.name),
+                &format!("two agents have the tenant name {:?}", agent.name),
             )?;
         }
         require(!names.is_empty(), "a server needs an agent")

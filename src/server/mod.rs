@@ -31,7 +31,7 @@ pub use reload::Reloader;
 pub use tls::Tls;
 
 use crate::error::SetupError;
-use crate::runtime::{GRACE, Turns};
+use crate::runtime::{GRACE, Replica};
 use crate::transport::{BrowserPolicy, GrpcService, RequestHandler, Router};
 
 /// How long before the end of the drain delay clients are told to reconnect, so that the calls which
@@ -43,7 +43,7 @@ pub struct Server {
     #[cfg(feature = "admin")]
     admin: Option<Box<admin::AdminPort>>,
     handler: Arc<RequestHandler>,
-    turns: Turns,
+    replica: Arc<Replica>,
     background: background::BackgroundTasks,
     agents: Arc<Mutex<agent_set::AgentSet>>,
     listening: listener::ListenSettings,
@@ -106,7 +106,7 @@ impl Server {
         if self.drain_delay.is_zero() {
             return leaving.cancel();
         }
-        self.turns.stopping.cancel();
+        self.replica.shutdown.stopping.cancel();
         sleep(self.drain_delay.saturating_sub(RECONNECT_TIME)).await;
         leaving.cancel();
         sleep(self.drain_delay.min(RECONNECT_TIME)).await;
@@ -124,17 +124,17 @@ impl Server {
     /// Refuses new turns, gives running ones until the drain time, leaves the rest to be recovered
     /// as after a crash, flushes the log, and ends open streams with UNAVAILABLE.
     pub async fn shutdown(mut self) {
-        self.turns.draining.cancel();
-        self.turns.tracker.close();
-        if timeout(self.drain, self.turns.tracker.wait()).await.is_err() {
+        self.replica.shutdown.draining.cancel();
+        self.replica.shutdown.tracker.close();
+        if timeout(self.drain, self.replica.shutdown.tracker.wait()).await.is_err() {
             tracing::warn!(
-                turns = self.turns.tracker.len(),
+                turns = self.replica.shutdown.tracker.len(),
                 "stopping the turns that outlasted the drain"
             );
         }
-        self.handler.service.writer.halt.cancel();
+        self.replica.shutdown.halt.cancel();
         // Any turn that is still running after this wait is blocked on a store that is down.
-        let _ = timeout(GRACE, self.turns.tracker.wait()).await;
+        let _ = timeout(GRACE, self.replica.shutdown.tracker.wait()).await;
         self.background.stop().await;
         self.agents.lock().await.workers_stopped().await;
     }

@@ -39,18 +39,18 @@ impl Reloader {
         let agents = self.agents.upgrade().ok_or_else(stopping)?;
         let mut agents = agents.lock().await;
         let handler = agents.handler.clone();
-        let turns = agents.turns.clone();
         let service = &handler.service;
+        let replica = &service.replica;
         let Changes { added, changed, removed } = tokio::select! {
             biased;
-            () = turns.draining.cancelled() => return Err(stopping()),
-            () = service.writer.halt.cancelled() => return Err(stopping()),
+            () = replica.shutdown.draining.cancelled() => return Err(stopping()),
+            () = replica.shutdown.halt.cancelled() => return Err(stopping()),
             changes = agents.replace(settings.agents) => changes?,
         };
-        let webhooks = &service.writer.webhook_quota;
+        let webhooks = &replica.webhook_quota;
         let limits = [
             ("caller-rate", service.set_rate(settings.caller_rate)),
-            ("caller-tasks", turns.per_caller.set_limit(settings.caller_tasks)),
+            ("caller-tasks", replica.turn_quota.set_limit(settings.caller_tasks)),
             ("caller-streams", service.streams.set_limit(settings.caller_streams)),
             ("caller-webhooks", webhooks.set_limit(Some(settings.caller_webhooks))),
         ];

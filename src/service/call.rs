@@ -5,11 +5,11 @@ use std::sync::{Arc, OnceLock};
 use http::HeaderMap;
 use uuid::Uuid;
 
-use super::{Address, Service, Tenant};
+use super::{Address, Service};
 use crate::auth::{Access, Credentials, Peer};
 use crate::basics::trace::Trace;
 use crate::error::{Error, Kind, Result};
-use crate::runtime::parse_task_id;
+use crate::runtime::{ServedAgent, parse_task_id};
 use crate::store::{Head, Scope};
 use crate::task::{InlineLimit, View, check};
 
@@ -47,7 +47,7 @@ impl Call {
 
 /// The agent that a call is for, and the scope of the tasks that its caller may see.
 pub(super) struct Target {
-    pub(super) tenant: Arc<Tenant>,
+    pub(super) agent: Arc<ServedAgent>,
     pub(super) scope: Scope,
 }
 
@@ -77,28 +77,28 @@ impl Service {
                 "the credentials have expired or been withdrawn; a task that they started goes on",
             ));
         }
-        match credentials.agent.get().and_then(|name| self.tenant(name).ok()) {
-            Some(tenant) => tenant.callers.check(&credentials.caller),
+        match credentials.agent.get().and_then(|name| self.agent(name).ok()) {
+            Some(agent) => agent.callers.check(&credentials.caller),
             None => Ok(()),
         }
     }
 
-    pub(super) async fn target(&self, call: &Call, tenant: &str) -> Result<Target> {
-        let tenant = self.tenant(tenant)?;
-        tenant.callers.check(&call.caller)?;
-        call.access.tie_to(&tenant.name);
+    pub(super) async fn target(&self, call: &Call, name: &str) -> Result<Target> {
+        let agent = self.agent(name)?;
+        agent.callers.check(&call.caller)?;
+        call.access.tie_to(&agent.name);
         if !call.options.extensions.is_empty() {
-            let declared = tenant.extension_uris().await.into_iter();
+            let declared = agent.description.extension_uris().await.into_iter();
             let active = declared.filter(|uri| call.options.extensions.contains(uri)).collect();
             call.active_extensions.get_or_init(|| active);
         }
-        let scope = Scope { tenant: tenant.name.clone(), caller: call.caller.clone() };
-        Ok(Target { tenant, scope })
+        let scope = Scope { agent: agent.name.clone(), caller: call.caller.clone() };
+        Ok(Target { agent, scope })
     }
 
-    pub(super) fn tenant(&self, name: &str) -> Result<Arc<Tenant>> {
+    pub(super) fn agent(&self, name: &str) -> Result<Arc<ServedAgent>> {
         check::id("tenant", name)?;
-        self.tenants.load().get(name).cloned().ok_or_else(|| match name {
+        self.replica.agents.served(name).ok_or_else(|| match name {
             "" => Error::invalid("tenant", "is required, since this server has no default agent"),
             _ => Error::invalid("tenant", format!("this server has no agent named {name:?}")),
         })
@@ -108,7 +108,7 @@ impl Service {
     pub(super) fn agent_url(&self, call: &Call, scope: &Scope) -> String {
         // A service that is mounted in another server may not know its address.
         let base = self.publisher.base(&call.options.address).map(String::from).unwrap_or_default();
-        format!("{}/{}", base.trim_end_matches('/'), scope.tenant).trim_end_matches('/').into()
+        format!("{}/{}", base.trim_end_matches('/'), scope.agent).trim_end_matches('/').into()
     }
 
     /// How this client is shown a task, with its last `history` messages.

@@ -1,5 +1,6 @@
 //! The agent card, built from what is really served.
 
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -8,16 +9,17 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use bytes::Bytes;
 use http::uri::Authority;
+use parking_lot::Mutex;
 use prost::Message as _;
 use url::Url;
 
-use super::tenant::{fill_skills, or, overlay};
-use super::{Call, Service, Tenant, digest};
+use super::{Call, Service, digest};
 use crate::error::{Error, Kind, Result};
 use crate::proto::{
     self, AgentCard, AgentInterface, GetExtendedAgentCardRequest, SecurityRequirement, StringList,
     v0_3,
 };
+use crate::runtime::{ServedAgent, fill_skills, or, overlay};
 
 /// Where a request was sent.
 pub(crate) struct Address {
@@ -63,6 +65,8 @@ pub(crate) struct Publisher {
     pub(crate) bindings: Vec<CardBinding>,
     #[cfg(feature = "jwt")]
     pub(crate) key: Option<super::SigningKey>,
+    /// The last card of each agent in each form.
+    pub(crate) published: Mutex<HashMap<(Arc<str>, CardForm), Arc<Published>>>,
 }
 
 /// A public card, ready to send.
@@ -94,20 +98,20 @@ impl Publisher {
 impl Service {
     pub(crate) async fn public_card(
         &self,
-        tenant: &str,
+        name: &str,
         address: &Address,
         form: CardForm,
     ) -> Result<Arc<Published>> {
-        let tenant =
-            self.tenant(tenant).map_err(|error| Kind::NoSuchMethod.because(error.message))?;
+        let agent = self.agent(name).map_err(|error| Kind::NoSuchMethod.because(error.message))?;
         let base = self.publisher.base(address)?;
-        let description = tenant.latest_description().await?;
+        let description = agent.description.latest_card().await?;
         let is_current =
             |it: &&Arc<Published>| it.base == base && Arc::ptr_eq(&it.description, &description);
-        if let Some(published) = tenant.published.lock().get(&form).filter(is_current) {
+        let key = (agent.name.clone(), form);
+        if let Some(published) = self.publisher.published.lock().get(&key).filter(is_current) {
             return Ok(published.clone());
         }
-        let card = self.finish(&tenant, AgentCard::clone(&description), &base, form)?;
+        let card = self.finish(&agent, AgentCard::clone(&description), &base, form)?;
         // The tag is weak and leaves out the signature, which may differ between replicas that say the same.
         let unsigned = AgentCard { signatures: Vec::new(), ..card.clone() }.encode_to_vec();
         let signer = card.signatures.first().map_or("", |signature| &signature.protected);
@@ -120,7 +124,7 @@ impl Service {
         let json = json.to_string().into();
         let modified = SystemTime::now();
         let published = Arc::new(Published { base, description, json, etag, modified });
-        tenant.published.lock().insert(form, published.clone());
+        self.publisher.published.lock().insert(key, published.clone());
         Ok(published)
     }
 
@@ -129,20 +133,20 @@ impl Service {
         call: &Call,
         request: GetExtendedAgentCardRequest,
     ) -> Result<AgentCard> {
-        let tenant = self.target(call, &request.tenant).await?.tenant;
-        let Some(extended) = tenant.extended.clone() else {
+        let agent = self.target(call, &request.tenant).await?.agent;
+        let Some(extended) = agent.description.extended.clone() else {
             return Err(Kind::UnsupportedOperation.because("this agent has no extended card"));
         };
-        let public = AgentCard::clone(&*tenant.latest_description().await?);
+        let public = AgentCard::clone(&*agent.description.latest_card().await?);
         let card =
             AgentCard { capabilities: public.capabilities.clone(), ..overlay(public, extended) };
         let form = CardForm { with_grpc: true, with_v0_3: call.options.is_v0_3 };
-        self.finish(&tenant, fill_skills(card), &self.publisher.base(&call.options.address)?, form)
+        self.finish(&agent, fill_skills(card), &self.publisher.base(&call.options.address)?, form)
     }
 
     fn finish(
         &self,
-        tenant: &Tenant,
+        agent: &ServedAgent,
         mut card: AgentCard,
         base: &Url,
         form: CardForm,
@@ -160,7 +164,7 @@ impl Service {
             Some(AgentInterface {
                 url: url.into(),
                 protocol_binding: binding.into(),
-                tenant: tenant.name.to_string(),
+                tenant: agent.name.to_string(),
                 protocol_version: proto::VERSION.into(),
             })
         };

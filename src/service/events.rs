@@ -12,11 +12,8 @@ use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{Struct, TaskIds, Update};
-use crate::runtime::{Follower, LogReader, QuotaPermit};
+use crate::runtime::{Follower, LogReader, QuotaPermit, SEQUENCE_EXTENSION};
 use crate::task::{Event, InlineLimit};
-
-/// The extension that puts sequence numbers into metadata, under this same key.
-pub(crate) const SEQUENCE_EXTENSION: &str = "urn:a2ad:extension:sequence:v1";
 
 /// A task's events. If the stream is cut short, it ends with an error.
 pub(crate) type EventStream = Pin<Box<dyn Stream<Item = Result<StreamItem>> + Send>>;

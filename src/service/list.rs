@@ -110,7 +110,7 @@ fn token(filter: &Filter, place: ListPosition) -> String {
     let place = [&place.stamp.to_be_bytes()[..], place.id.as_bytes()].concat();
     let checksum = digest(&[
         &place,
-        filter.scope.tenant.as_bytes(),
+        filter.scope.agent.as_bytes(),
         filter.scope.caller.as_bytes(),
         filter.context_id.as_deref().unwrap_or_default().as_bytes(),
         &[filter.state.unwrap_or_default() as u8],

@@ -4,47 +4,39 @@ mod call;
 mod card;
 mod events;
 mod list;
-mod modes;
 mod reply;
 mod send;
 #[cfg(feature = "jwt")]
 mod signing;
 mod tasks;
-mod tenant;
 mod webhooks;
 
-use std::collections::HashMap;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use arc_swap::{ArcSwap, ArcSwapOption};
+use arc_swap::ArcSwapOption;
 use governor::{DefaultKeyedRateLimiter, RateLimiter};
-use tokio_util::sync::CancellationToken;
 
 pub(crate) use call::{Call, CallOptions};
 pub(crate) use card::{Address, CardBinding, CardForm, Publisher};
-pub(crate) use events::{EventStream, SEQUENCE_EXTENSION, StreamItem};
+pub(crate) use events::{EventStream, StreamItem};
 pub(crate) use reply::Reply;
 pub(crate) use send::Dedupe;
 #[cfg(feature = "jwt")]
 pub use signing::SigningKey;
-pub(crate) use tenant::Tenant;
 
 use crate::auth::Authenticator;
 use crate::error::{Error, Result};
 use crate::push::WebhookDispatcher;
-use crate::runtime::{Followers, LogReader, LogWriter, Quota};
+use crate::runtime::{LogReader, Quota, Replica};
 
 pub(crate) struct Service {
     pub(crate) reader: Arc<LogReader>,
-    pub(crate) writer: Arc<LogWriter>,
-    pub(crate) followers: Arc<Followers>,
+    pub(crate) replica: Arc<Replica>,
     pub(crate) push: Arc<WebhookDispatcher>,
     pub(crate) authenticator: Authenticator,
     pub(crate) publisher: Publisher,
     pub(crate) serves_v0_3: bool,
-    pub(crate) tenants: ArcSwap<HashMap<String, Arc<Tenant>>>,
-    pub(crate) stopping: CancellationToken,
     pub(crate) dedupe: Dedupe,
     /// A text or file of an artifact over this size is shown as a link.
     pub(crate) inline_limit: Option<usize>,
@@ -56,7 +48,8 @@ pub(crate) struct Service {
 impl Service {
     /// Whether new messages should be sent to this server.
     pub(crate) fn is_ready(&self) -> bool {
-        !self.stopping.is_cancelled() && self.reader.health.check_writable().is_ok()
+        !self.replica.shutdown.stopping.is_cancelled()
+            && self.reader.health.check_writable().is_ok()
     }
 
     /// Returns whether the limit has changed. If so, each caller's count starts afresh.

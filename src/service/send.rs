@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Role, SendMessageRequest, Struct, Update};
 use crate::runtime::{
-    Delivery, Follower, QuotaPermit, Read, Started, check_context, parse_task_id,
+    Delivery, Follower, Intake, QuotaPermit, Read, Started, check_context, parse_task_id,
 };
 use crate::store::Scope;
 use crate::task::{Event, REPEAT_KEY, TaskFold, TurnRequest, View, check};
@@ -103,7 +103,7 @@ impl Service {
                 .store
                 .head(known.task)
                 .await?
-                .is_some_and(|it| !it.is_task() && it.owner.is_none())
+                .is_some_and(|it| !it.is_task() && it.turn.is_none())
         {
             self.reader.store.delete_dedupe_key(&key, known.stamp).await?;
         }
@@ -140,7 +140,7 @@ impl Service {
         reserved: &mut Reservation,
     ) -> Result<EventStream> {
         let target = self.target(call, &request.tenant).await?;
-        target.tenant.check_streaming()?;
+        target.agent.description.check_streaming()?;
         let permit = self.admit_stream(call)?;
         let recognises_repeats = self.dedupe.recognises_repeats;
         let sending = Sending { delivery: Delivery::Streaming, recognises_repeats };
@@ -168,7 +168,7 @@ impl Service {
         let history = history_length("configuration.historyLength", length)?;
         // The permit is held until the first event, by when the webhook is stored and counted.
         let (mut request, _webhook_permit) = self.check_send(call, &target, request).await?;
-        let Target { tenant, scope } = target;
+        let Target { agent, scope } = target;
         request.dedupe_key = Some(match recognises_repeats {
             true if request.message.task_id.is_empty() => key_of(call, &scope, &request.message),
             true => Box::pin(self.key_of_answer(call, &scope, &mut request.message)).await?,
@@ -176,10 +176,10 @@ impl Service {
             false => Uuid::now_v7().into(),
         });
         let for_turn = reserved.split_off(reserved.bytes() / 2);
-        let Started { task: id, seq, is_current, mut follower, waiting, is_repeat } = tenant
-            .runner
-            .send(scope.clone(), request, delivery, self.dedupe.window, for_turn)
-            .await?;
+        let Started { task: id, seq, is_current, mut follower, waiting, is_repeat } =
+            Intake { replica: &self.replica, agent: &agent }
+                .send(scope.clone(), request, delivery, self.dedupe.window, for_turn)
+                .await?;
         if is_repeat {
             let caller = &*scope.caller;
             tracing::info!(task = %id, caller, "a message came again, and was not run again");
@@ -268,12 +268,12 @@ impl Service {
         }
         .unzip();
 
-        let card = target.tenant.description().await?;
-        target.tenant.check_message(&card, &message, call.extensions())?;
+        let card = target.agent.description.card().await?;
+        target.agent.description.check_message(&card, &message, call.extensions())?;
 
         let scope = &target.scope;
         let is_kept =
-            |uri: &&String| target.tenant.runner.has_workers() && !call.extensions().contains(uri);
+            |uri: &&String| target.agent.workers.is_some() && !call.extensions().contains(uri);
         let other_extensions = call.options.extensions.iter().filter(is_kept);
         let request = TurnRequest {
             message,
@@ -294,7 +294,7 @@ impl Service {
 /// The key that all equal messages of one caller to one agent have. It is part of the stored format.
 fn key_of(call: &Call, scope: &Scope, message: &Message) -> Vec<u8> {
     let encoded = message.encode_to_vec();
-    let mut pieces = vec![scope.tenant.as_bytes(), scope.caller.as_bytes(), &encoded];
+    let mut pieces = vec![scope.agent.as_bytes(), scope.caller.as_bytes(), &encoded];
     if let Some(call_id) = call.options.call_id.as_ref().filter(|_| has_borrowed_id(message)) {
         pieces.push(call_id.as_bytes());
     }

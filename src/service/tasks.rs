@@ -5,7 +5,7 @@ use super::events::Until;
 use super::{Call, EventStream, Reply, Service, StreamItem, history_length};
 use crate::error::{Error, Kind, Result};
 use crate::proto::{CancelTaskRequest, GetTaskRequest, SubscribeToTaskRequest};
-use crate::runtime::{Download, Read, Selection};
+use crate::runtime::{Download, Read, Selection, cancel};
 use crate::task::{View, check};
 
 impl Service {
@@ -36,7 +36,7 @@ impl Service {
         let target = self.target(call, &request.tenant).await?;
         check::metadata(&request.metadata)?;
         let view = self.view(call, &target.scope, None);
-        let head = target.tenant.runner.cancel(target.scope, task_id("id", &request.id)?).await?;
+        let head = cancel(&self.replica, target.scope, task_id("id", &request.id)?).await?;
         // The cancel has taken effect, so neither damage nor a lack of memory may make it look refused.
         for view in [&view, &View::BRIEF] {
             match self.reader.task_or_placeholder(Read::of(&head, view)).await {
@@ -53,10 +53,10 @@ impl Service {
         request: SubscribeToTaskRequest,
     ) -> Result<EventStream> {
         let target = self.target(call, &request.tenant).await?;
-        target.tenant.check_streaming()?;
+        target.agent.description.check_streaming()?;
         let id = task_id("id", &request.id)?;
         let permit = self.admit_stream(call)?;
-        let mut follower = self.followers.follow(id, &call.caller);
+        let mut follower = self.replica.followers.follow(id, &call.caller);
         let head = self.reader.head(&target.scope, id).await?;
         let state = head.at.state;
         let last = head.at.seq;

@@ -32,20 +32,24 @@ impl Service {
                 .encode_to_vec(),
             ),
             cursor: head.at.seq,
-            owner: (!head.at.state.is_terminal()).then(|| self.writer.store.replica()),
+            owner: (!head.at.state.is_terminal()).then(|| self.replica.store.replica()),
         };
         // This is spawned, so that a client that disconnects cannot cancel it between storing the
         // webhook and starting its deliveries.
-        let writer = self.writer.clone();
-        let followers = self.followers.clone();
+        let replica = self.replica.clone();
         let stored = tokio::spawn(async move {
             let key = webhook.key.clone();
-            if !writer.store.put_webhook(webhook).await.inspect_err(|_| writer.request_rescan())? {
+            if !replica
+                .store
+                .put_webhook(webhook)
+                .await
+                .inspect_err(|_| replica.request_rescan())?
+            {
                 return Err(Error::too_many_webhooks(WEBHOOKS_PER_TASK));
             }
             // If this replaces a webhook, wake the old webhook's sender so that it stops.
-            followers.wake(key.task, 0);
-            writer.start_webhook(key, Some(permit));
+            replica.followers.wake(key.task, 0);
+            replica.start_webhook(key, Some(permit));
             Ok(without_secrets(config))
         });
         stored.await.map_err(Error::internal)?
@@ -89,8 +93,8 @@ impl Service {
         let target = self.push_target(call, &request.tenant).await?;
         check::required_id("id", &request.id)?;
         let head = self.head(&target, "taskId", &request.task_id).await?;
-        self.writer.store.delete_webhook(head.id, &request.id).await?;
-        self.followers.wake(head.id, 0);
+        self.replica.store.delete_webhook(head.id, &request.id).await?;
+        self.replica.followers.wake(head.id, 0);
         Ok(())
     }
 
@@ -102,7 +106,7 @@ impl Service {
         message: &Message,
         mut config: Config,
     ) -> Result<(Box<Config>, QuotaPermit)> {
-        target.tenant.check_push()?;
+        target.agent.description.check_push()?;
         let head = match message.task_id.as_str() {
             "" => None,
             id => Some(self.head(target, "message.taskId", id).await?),
@@ -130,17 +134,17 @@ impl Service {
 
     /// Checks and completes a config, and counts it against its caller's quota.
     fn check_webhook(&self, target: &Target, mut config: Config) -> Result<(Config, QuotaPermit)> {
-        config.tenant = target.scope.tenant.to_string();
+        config.tenant = target.scope.agent.to_string();
         self.push.check(&config)?;
         if config.id.is_empty() {
             config.id = new_id();
         }
-        Ok((config, self.writer.webhook_quota.take(&target.scope.caller)?))
+        Ok((config, self.replica.webhook_quota.take(&target.scope.caller)?))
     }
 
     async fn push_target(&self, call: &Call, tenant: &str) -> Result<Target> {
         let target = self.target(call, tenant).await?;
-        target.tenant.check_push().map(|()| target)
+        target.agent.description.check_push().map(|()| target)
     }
 
     async fn configs(&self, head: &Head) -> Result<Vec<Config>> {

@@ -7,8 +7,9 @@
 use crc32fast::Hasher;
 use uuid::Uuid;
 
-use super::{Head, Note, Scope};
+use super::{DedupeKey, Head, Note, Scope};
 use crate::error::Error;
+use crate::task::Awaited;
 
 /// The tag of field 2047 with the type `fixed32`. No JSON text starts this way either.
 const MARKER: [u8; 2] = [0xfd, 0x7f];
@@ -20,6 +21,8 @@ pub(crate) enum Subject<'a> {
     Note(Uuid, Note),
     Webhook(Uuid),
     Memory(&'a Scope, &'a str),
+    Ancestry(Uuid),
+    Card(&'a str),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,9 +53,11 @@ impl Subject<'_> {
             Self::Log(task) => crc(&[b"l", task.as_bytes(), content]),
             Self::Note(task, note) => crc(&[&[note as u8], task.as_bytes(), content]),
             Self::Webhook(task) => crc(&[b"w", task.as_bytes(), content]),
-            Self::Memory(Scope { tenant, caller }, context) => {
-                crc(&[tenant.as_bytes(), caller.as_bytes(), context.as_bytes(), content])
+            Self::Memory(Scope { agent, caller }, context) => {
+                crc(&[agent.as_bytes(), caller.as_bytes(), context.as_bytes(), content])
             }
+            Self::Ancestry(child) => crc(&[b"a", child.as_bytes(), content]),
+            Self::Card(agent) => crc(&[b"c", agent.as_bytes(), content]),
         };
         crc.to_le_bytes()
     }
@@ -62,9 +67,17 @@ impl Subject<'_> {
 /// takeover changes without a commit.
 pub(super) fn of_head(Head { id, scope, context_id, at, .. }: &Head) -> u32 {
     let numbers = [at.state as i64, at.stamp, at.seq, at.size].map(i64::to_le_bytes);
-    let tenant = scope.tenant.as_bytes();
+    let agent = scope.agent.as_bytes();
     let caller = scope.caller.as_bytes();
-    crc(&[id.as_bytes(), numbers.as_flattened(), tenant, b"/", caller, context_id.as_bytes()])
+    crc(&[id.as_bytes(), numbers.as_flattened(), agent, b"/", caller, context_id.as_bytes()])
+}
+
+pub(super) fn of_dedupe_key(DedupeKey { key, task, after, stamp }: &DedupeKey) -> u32 {
+    crc(&[key, task.as_bytes(), &after.to_le_bytes(), &stamp.to_le_bytes()])
+}
+
+pub(super) fn of_wait(task: Uuid, Awaited { children, until }: Awaited) -> u32 {
+    crc(&[task.as_bytes(), &[children as u8], &until.unwrap_or(i64::MIN).to_le_bytes()])
 }
 
 fn crc(pieces: &[&[u8]]) -> u32 {

@@ -22,7 +22,8 @@ impl StoreError {
         if let Some(cause) = self.0.downcast_ref() {
             return super::postgres::is_permanent(cause);
         }
-        self.0.downcast_ref().is_some_and(super::sqlite::is_permanent)
+        self.0.is::<super::checksum::Mismatch>()
+            || self.0.downcast_ref().is_some_and(super::sqlite::is_permanent)
     }
 }
 

@@ -6,7 +6,7 @@
 use super::StoreResult;
 
 /// The format that this build writes.
-pub(super) const FORMAT: i32 = 2;
+pub(super) const FORMAT: i32 = 3;
 
 /// The SQL of one back end's migrations, in order from the first.
 pub(super) type Migrations = [&'static str; FORMAT as usize];

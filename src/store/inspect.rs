@@ -30,7 +30,11 @@ pub(crate) trait Inspector: Send + Sync {
     /// The store, of which only the methods that read tasks may be used.
     fn store(&self) -> &dyn Store;
 
-    /// Describes what is wrong with the store's own structure, such as its indexes and counts.
+    /// Whether the store has this build's format. Only then are its turns and waits read and checked.
+    fn has_current_format(&self) -> bool;
+
+    /// Describes what is wrong with the store's own structure, such as its indexes and counts, and with
+    /// its dedupe keys, links and cards.
     async fn structure(&self) -> StoreResult<Vec<String>>;
 
     /// The next heads in order of id. One that is damaged is given as the reason.

@@ -5,6 +5,7 @@ mod error;
 mod format;
 mod health;
 mod inspect;
+mod links;
 mod operator;
 #[cfg(feature = "postgres")]
 mod postgres;
@@ -13,6 +14,7 @@ mod sqlite;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -25,11 +27,14 @@ pub(crate) use checksum::Subject;
 pub(crate) use error::{StoreError, StoreResult};
 pub(crate) use health::StoreHealth;
 pub(crate) use inspect::*;
+pub(crate) use links::*;
 pub(crate) use operator::*;
 pub(crate) use records::*;
 pub use storage::Storage;
+pub(crate) use turns::*;
 
 use crate::proto::TaskState;
+use crate::task::WaitState;
 
 /// The most webhooks that one task may have.
 pub(crate) const WEBHOOKS_PER_TASK: i64 = 16;
@@ -46,15 +51,11 @@ pub(crate) const READ_AHEAD_BYTES: i64 = 32 << 10;
 /// A log of up to this many bytes may come with its head in a list.
 pub(crate) const LISTED_LOG_BYTES: i64 = 2 << 10;
 
-/// How many tasks, and how many webhooks, one [`Store::claim`] takes. [`Store::take_due`] wakes as
-/// many tasks of each agent, and takes as many of its orphans.
-pub(crate) const CLAIM_LIMIT: i64 = 500;
-
 /// Every method is atomic, and one that fails may still have taken effect.
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
     /// Identifies this process as the owner of tasks and webhooks.
-    fn replica(&self) -> Replica;
+    fn replica(&self) -> ReplicaId;
 
     /// Makes a UUIDv7 for a new task. Every task in a store must have an id from this method.
     fn new_task_id(&self) -> Uuid {
@@ -147,19 +148,16 @@ pub(crate) trait Store: Send + Sync {
 
     async fn delete_webhook(&self, task: Uuid, id: &str) -> StoreResult<()>;
 
-    /// Takes over some of the tasks of `tenants`, and some webhooks, whose owner is gone.
-    async fn claim(&self, tenants: &[String]) -> StoreResult<OwnedWork>;
+    /// The one way in which stored work comes to a replica. It first queues some parked turns of any
+    /// agent, whose time has come or whose children's news have reached their mark. Then it takes
+    /// what `demand` asks for. Its cost does not grow with the turns that it leaves.
+    async fn acquire(&self, demand: &Demand) -> StoreResult<Work>;
 
-    /// Returns the tasks and webhooks that the store records as owned by this replica.
-    async fn owned(&self) -> StoreResult<OwnedWork>;
+    /// Every child that the task has made, in any order.
+    async fn children(&self, parent: Uuid) -> StoreResult<Vec<StoredChild>>;
 
-    /// Wakes some parked tasks whose wait is over, and hands out some orphans to be canceled.
-    async fn take_due(&self, query: &DueQuery) -> StoreResult<DueWork>;
-
-    /// The children of an unfinished task, with their keys. Detached ones that were removed are left out.
-    async fn children(&self, parent: Uuid) -> StoreResult<Vec<(String, Head)>>;
-
-    async fn wait_summary(&self, task: Uuid) -> StoreResult<WaitSummary>;
+    /// The last wait of an unfinished task, and the counts of its children.
+    async fn wait_state(&self, task: Uuid) -> StoreResult<WaitState>;
 
     /// Removes up to `limit` records older than `stamp`, and returns how many it removed.
     async fn sweep(&self, what: Sweep, stamp: i64, limit: i64) -> StoreResult<i64>;
@@ -189,14 +187,12 @@ pub(crate) trait SharedStore: Send + Sync {
     /// Waits until the task's head, as it has been read, would survive a failover.
     async fn confirm(&self, task: Uuid) -> StoreResult<()>;
 
-    /// Returns those of `tasks` that are canceled, or that have been seized in order to cancel them.
+    /// Returns those of `tasks` that are canceled, or whose turn is being canceled.
     async fn canceled_among(&self, tasks: &[Uuid]) -> StoreResult<Vec<Uuid>>;
 
-    /// Takes up to `limit` of an agent's submitted or woken tasks, oldest first, out of other replicas' queues.
-    async fn take_queued(&self, tenant: &str, limit: i64) -> StoreResult<Vec<Head>>;
-
-    /// Takes a running task from its owner by giving it `version`. The owner's later writes lose.
-    async fn seize(&self, task: Uuid, version: Version) -> StoreResult<Option<Head>>;
+    /// Takes a turn that has an owner, and gives its task a new version, so that the old owner's later
+    /// writes lose. For a cancel, the turn's phase becomes [`Canceling`](crate::task::Phase::Canceling).
+    async fn seize(&self, task: Uuid, is_cancel: bool) -> StoreResult<Option<Head>>;
 }
 
 fn state_from(number: i32) -> TaskState {

@@ -5,10 +5,12 @@ use tonic::async_trait;
 use uuid::Uuid;
 
 #[cfg(feature = "admin")]
-use super::{Head, ListPosition, Replica, Webhook};
+use super::{Head, ListPosition, ReplicaId, Webhook};
 use super::{StoreResult, WebhookKey};
 #[cfg(feature = "admin")]
 use crate::proto::TaskState;
+#[cfg(feature = "admin")]
+use crate::task::Ancestry;
 
 /// The operations that every replica needs, whether or not it has an admin port.
 #[async_trait]
@@ -26,7 +28,12 @@ pub(crate) trait StatusStore: Send + Sync {
         failure: WebhookFailure,
     ) -> StoreResult<Option<i64>>;
 
-    /// The cost follows the number of parked tasks and of webhooks that are delivering.
+    /// The card that an agent's workers last declared on any replica, as it was given to `put_card`.
+    async fn card(&self, agent: &str) -> StoreResult<Option<Vec<u8>>>;
+
+    async fn put_card(&self, agent: &str, body: Vec<u8>) -> StoreResult<()>;
+
+    /// The cost follows the number of turns that wait, and of webhooks that are delivering.
     async fn backlog(&self) -> StoreResult<Backlog>;
 }
 
@@ -57,8 +64,9 @@ pub(crate) trait OperatorStore: Send + Sync {
     /// Whether the task is a child that is not detached, and whose parent has not ended.
     async fn is_needed_by_parent(&self, task: Uuid) -> StoreResult<bool>;
 
-    /// The children that follow `after` in order of id, each with the body of its ancestry's note.
-    async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Vec<u8>)>>;
+    /// The links that follow the child `after` in order of id, each with the child's ancestry. The
+    /// child may have been removed. A link from format 2 has an empty ancestry.
+    async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Ancestry)>>;
 
     /// How many webhooks and how many dedupe keys belong to `tasks`, which may be very many.
     async fn count_attached(&self, tasks: &[Uuid]) -> StoreResult<(i64, i64)>;
@@ -79,16 +87,16 @@ pub(crate) trait OperatorStore: Send + Sync {
     ) -> StoreResult<Vec<WebhookStatus>>;
 
     /// Gives a task's failing and given-up webhooks, or the one with `id`, a new version and the
-    /// owner [`Replica::NOBODY`], so that a replica claims them. Returns their ids.
+    /// owner [`ReplicaId::NOBODY`], so that a replica claims them. Returns their ids.
     async fn retry_webhooks(&self, task: Uuid, id: Option<&str>) -> StoreResult<Vec<String>>;
 
     async fn set_paused(&self, agent: &str, is_paused: bool) -> StoreResult<()>;
 
     /// The other replicas that hold a lease, each with its last [report](StatusStore::report), if any.
-    async fn other_replicas(&self) -> StoreResult<Vec<(Replica, Option<Vec<u8>>)>>;
+    async fn other_replicas(&self) -> StoreResult<Vec<(ReplicaId, Option<Vec<u8>>)>>;
 }
 
-/// The states in which an operator may delete a task that has no owner.
+/// The states in which an operator may delete a task that has no turn.
 #[cfg(feature = "admin")]
 pub(super) fn deletable_states() -> Vec<i32> {
     super::states(|state| state.is_terminal() || state == TaskState::Unspecified)
@@ -106,12 +114,22 @@ pub(crate) struct WebhookFailure {
 
 #[derive(Debug, Default, PartialEq)]
 pub(crate) struct Backlog {
-    /// How many tasks each agent has parked, leaving out the agents that have none.
-    pub(crate) parked: Vec<(String, i64)>,
+    /// The agents that have a turn waiting, in order of name.
+    pub(crate) agents: Vec<AgentBacklog>,
     /// The events that webhooks have still to deliver. Those that were given up do not count.
     pub(crate) webhook_events: i64,
     /// The earliest [`WebhookFailure::since`] among those same webhooks.
     pub(crate) webhook_failing_since: Option<i64>,
+}
+
+/// One agent's turns that have no owner.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct AgentBacklog {
+    pub(crate) agent: String,
+    pub(crate) queued: i64,
+    /// The earliest due time among the queued turns.
+    pub(crate) queued_since: Option<i64>,
+    pub(crate) parked: i64,
 }
 
 /// A task matches if it meets every condition that is set.
@@ -120,7 +138,7 @@ pub(crate) struct Backlog {
 pub(crate) struct Search {
     /// These are all the states that match. The unspecified one matches direct replies.
     pub(crate) states: Vec<TaskState>,
-    pub(crate) tenant: Option<String>,
+    pub(crate) agent: Option<String>,
     pub(crate) caller: Option<String>,
     pub(crate) context_id: Option<String>,
     /// The earliest stamp that matches. A list position gives the latest.

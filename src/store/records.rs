@@ -5,16 +5,16 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::Subject;
+use super::{ChildLink, StoredTurn, Subject};
 use crate::proto::TaskState;
-use crate::task::{Ancestry, AwaitedChildren, Position, WebhookConfig};
+use crate::task::{ChildCounts, Position, WaitChange, WebhookConfig};
 
 /// Identifies one run of one server process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Replica(pub(super) i64);
+pub(crate) struct ReplicaId(pub(super) i64);
 
-impl Replica {
-    /// An owner that is never alive, so that anyone may claim its work.
+impl ReplicaId {
+    /// The owner of a webhook that has deliveries due and no sender. It is never alive, so any replica takes it over.
     pub(crate) const NOBODY: Self = Self(0);
 
     pub(super) fn random() -> Self {
@@ -22,7 +22,7 @@ impl Replica {
     }
 }
 
-impl fmt::Display for Replica {
+impl fmt::Display for ReplicaId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{:016x}", self.0)
     }
@@ -38,18 +38,12 @@ impl Version {
     pub(crate) fn random() -> Self {
         Self((Uuid::new_v4().as_u64_pair().1 >> 1) as i64)
     }
-
-    /// A version for a task that is seized in order to cancel it. It is negative, so that the old
-    /// owner can tell its agent why it stops even before the cancel is committed.
-    pub(crate) fn for_cancel() -> Self {
-        Self(-Self::random().0)
-    }
 }
 
-/// The tenant and caller that a task belongs to. Nothing is visible across scopes.
+/// The agent and caller that a task belongs to. Nothing is visible across scopes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Scope {
-    pub(crate) tenant: Arc<str>,
+    pub(crate) agent: Arc<str>,
     pub(crate) caller: Arc<str>,
 }
 
@@ -61,10 +55,10 @@ pub(crate) struct Head {
     pub(crate) scope: Scope,
     pub(crate) context_id: String,
     pub(crate) at: Position,
-    /// How often the current turn has been started; 0 while it is queued.
-    pub(crate) attempt: i32,
-    /// The replica that runs the turn. It is set exactly while a turn is queued or running.
-    pub(crate) owner: Option<Replica>,
+    /// How often the current or the last turn has been started.
+    pub(crate) attempts: u32,
+    /// The turn that is queued, running or parked, if there is one.
+    pub(crate) turn: Option<StoredTurn>,
     pub(crate) version: Version,
 }
 
@@ -74,14 +68,19 @@ impl Head {
         self.at.state != TaskState::Unspecified
     }
 
+    /// The replica that has the task's turn.
+    pub(crate) fn owner(&self) -> Option<ReplicaId> {
+        self.turn?.owner
+    }
+
     /// Whether the task is terminal, or the message has been answered without one.
     pub(crate) fn has_ended(&self) -> bool {
-        if self.is_task() { self.at.state.is_terminal() } else { self.owner.is_none() }
+        if self.is_task() { self.at.state.is_terminal() } else { self.turn.is_none() }
     }
 
     /// Whether nothing more will happen to the task unless a client acts.
     pub(crate) fn is_at_rest(&self) -> bool {
-        self.owner.is_none() && self.at.state.is_settled()
+        self.turn.is_none() && self.at.state.is_settled()
     }
 }
 
@@ -109,7 +108,7 @@ pub(crate) struct Write {
     /// The head that this replaces; `None` for a new task.
     pub(crate) base: Option<Base>,
     pub(crate) rows: Vec<Row>,
-    /// Replaces [`Note::TurnRequest`]. A write without one deletes that note if the task has no owner.
+    /// Replaces [`Note::TurnRequest`]. A write without one deletes that note if the task has no turn.
     pub(crate) request: Option<Vec<u8>>,
     pub(crate) checkpoint: Option<Vec<u8>>,
     /// Replaces the memory of the task's scope and context.
@@ -118,82 +117,21 @@ pub(crate) struct Write {
     /// A dedupe key that is removed, if it names this task.
     pub(crate) freed_key: Option<Vec<u8>>,
     pub(crate) webhook: Option<Webhook>,
-    /// Parks the task.
-    pub(crate) wait: Option<StoredWait>,
+    pub(crate) wait: Option<WaitChange>,
     /// New tasks that are stored only if this write wins.
     pub(crate) children: Vec<(ChildLink, Write)>,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct StoredWait {
-    pub(crate) children: AwaitedChildren,
-    /// The time in microseconds at which the wait ends, whatever the children do.
-    pub(crate) until: Option<i64>,
-}
-
-/// Ties a child to its parent until the parent ends.
-#[derive(Clone)]
-pub(crate) struct ChildLink {
-    pub(crate) key: String,
-    pub(crate) detached: bool,
-    /// The task at the top of the tree, which counts its descendants.
-    pub(crate) root: Uuid,
-    /// This is stored as a note, and so lasts as long as the child.
-    pub(crate) ancestry: Ancestry,
-}
-
-/// What is known of an unfinished task that has parked or has children.
-#[derive(Debug, Default, PartialEq)]
-pub(crate) struct WaitSummary {
-    pub(crate) was_woken_by_children: bool,
-    /// How many children the tree below it has had, if it is a root.
-    pub(crate) descendants: i64,
-}
-
-/// Which waits a replica wants to end.
-#[derive(Clone)]
-pub(crate) struct DueQuery {
-    /// The time in microseconds.
-    pub(crate) now: i64,
-    /// The agents that have room for woken turns.
-    pub(crate) ready: Vec<String>,
-    /// The callers that have many turns waiting at an agent already. Their tasks stay parked, so that
-    /// other callers' tasks get their turn.
-    pub(crate) busy: Vec<Scope>,
-    /// The agents whose orphans the replica can cancel. There are none while it is canceling others.
-    pub(crate) served: Vec<String>,
-    /// When the orphans are handed out again, if they have not ended by then.
-    pub(crate) retry_at: i64,
-}
-
-impl DueQuery {
-    /// Each busy scope as `tenant/caller`.
-    pub(super) fn busy_names(&self) -> Vec<String> {
-        self.busy.iter().map(|it| format!("{}/{}", it.tenant, it.caller)).collect()
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct DueWork {
-    /// Tasks that were parked. This replica now owns them, and each has a turn with no attempt used.
-    pub(crate) woken: Vec<Head>,
-    /// Unfinished children whose parent has ended.
-    pub(crate) orphans: Vec<Head>,
 }
 
 impl Write {
     /// A write that changes the head and stores nothing else.
     pub(crate) fn of_head(head: Head, base: Option<Base>) -> Self {
-        let request = None;
-        let checkpoint = None;
-        let memory = None;
         Self {
             head,
             base,
             rows: Vec::new(),
-            request,
-            checkpoint,
-            memory,
+            request: None,
+            checkpoint: None,
+            memory: None,
             dedupe_key: None,
             freed_key: None,
             webhook: None,
@@ -207,20 +145,14 @@ impl Write {
         std::iter::once(self).chain(self.children.iter().map(|(_, child)| child))
     }
 
-    /// Each child's id with the body of its [`Note::Ancestry`].
-    pub(super) fn ancestry_notes(&self) -> impl Iterator<Item = (Uuid, Vec<u8>)> {
-        self.children.iter().map(|(link, Write { head, .. })| {
-            let content = prost::Message::encode_to_vec(&link.ancestry);
-            (head.id, Subject::Note(head.id, Note::Ancestry).with_checksum(&content))
-        })
+    /// What this write adds to the counts of its task's parent, if the task has one.
+    pub(crate) fn change_for_parent(&self) -> Option<ChildCounts> {
+        ChildCounts::change(self.base?.state, self.head.at.state)
     }
 
-    /// The state that the task had, if this write ends it, or starts or ends its wait for a client.
-    /// Its parent and its children are affected by no other change.
-    pub(crate) fn settled_change_from(&self) -> Option<TaskState> {
-        let before = self.base?.state;
-        let after = self.head.at.state;
-        (before != after && (before.is_settled() || after.is_settled())).then_some(before)
+    /// Whether the task's row in the table of turns has to be stored or removed.
+    pub(super) fn changes_turn(&self) -> bool {
+        self.head.turn != self.base.and_then(|base| base.turn)
     }
 }
 
@@ -235,6 +167,14 @@ impl From<Write> for Batch {
 pub(crate) struct Base {
     pub(crate) version: Version,
     pub(crate) state: TaskState,
+    /// A parked turn may have been queued since, which does not change the version.
+    pub(crate) turn: Option<StoredTurn>,
+}
+
+impl Base {
+    pub(crate) fn of(head: &Head) -> Self {
+        Self { version: head.version, state: head.at.state, turn: head.turn }
+    }
 }
 
 /// An encoded run of events.
@@ -242,9 +182,8 @@ pub(crate) struct Base {
 pub(crate) struct Row {
     /// The sequence number of the last event.
     pub(crate) seq: i64,
-    /// Whether the row holds only artifact updates, so that a reader that wants none can skip it.
-    /// It is stored in the column `bulk`.
-    pub(crate) only_artifacts: bool,
+    /// Whether the row holds only chunks of artifacts, so that a reader that wants none can skip it.
+    pub(crate) only_chunks: bool,
     pub(crate) body: Vec<u8>,
 }
 
@@ -298,8 +237,6 @@ pub(crate) enum Note {
     ArtifactIndex = 3,
     /// The id of the task that an operator's retry of this one made.
     RetriedAs = 4,
-    /// The contexts of a child's ancestors.
-    Ancestry = 8,
 }
 
 impl Note {
@@ -310,7 +247,6 @@ impl Note {
             Self::StatusIndex,
             Self::ArtifactIndex,
             Self::RetriedAs,
-            Self::Ancestry,
         ];
         all.into_iter().find(|note| *note as i32 == number)
     }
@@ -340,7 +276,7 @@ pub(crate) struct Webhook {
     /// The last event that was delivered.
     pub(crate) cursor: i64,
     /// Set until the task's last event is delivered, or delivery is given up.
-    pub(crate) owner: Option<Replica>,
+    pub(crate) owner: Option<ReplicaId>,
 }
 
 impl Webhook {
@@ -386,16 +322,10 @@ impl ListPosition {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct OwnedWork {
-    pub(crate) tasks: Vec<Head>,
-    pub(crate) webhooks: Vec<WebhookKey>,
-}
-
 pub(crate) struct Changed {
     pub(crate) task: Uuid,
     pub(crate) seq: i64,
-    pub(crate) owner: Option<Replica>,
+    pub(crate) turn: Option<StoredTurn>,
 }
 
 #[derive(Clone, Copy)]

@@ -4,7 +4,7 @@ use uuid::Uuid;
 
 use super::*;
 use crate::proto::TaskState::*;
-use crate::task::Position;
+use crate::task::{Phase, Position};
 
 /// Makes a test for each back end of each named function, which takes a [`Site`].
 macro_rules! on_each_back_end {
@@ -27,9 +27,11 @@ macro_rules! on_each_back_end {
     };
 }
 
+mod checksums;
 mod commits;
 #[cfg(feature = "postgres")]
 mod growth;
+mod links;
 mod lists;
 #[cfg(feature = "postgres")]
 mod migrations;
@@ -38,6 +40,7 @@ mod operators;
 mod ownership;
 #[cfg(feature = "admin")]
 mod purges;
+mod queues;
 mod reads;
 #[cfg(feature = "postgres")]
 mod sharing;
@@ -79,19 +82,45 @@ impl Site {
     async fn open(&self) -> Box<dyn Store> {
         self.url.parse::<Storage>().unwrap().open().await.unwrap()
     }
+
+    /// The SQLite file, or one beside it.
+    fn file(&self, suffix: &str) -> std::path::PathBuf {
+        format!("{}{suffix}", self.url.strip_prefix("sqlite:").unwrap()).into()
+    }
+
+    async fn rows_of(&self, table: &str) -> i64 {
+        #[cfg(feature = "postgres")]
+        if !self.url.starts_with("sqlite:") {
+            let sql = format!("SELECT count(*) FROM a2ad_{table}");
+            return self.connect().await.query_one(&sql, &[]).await.unwrap().get(0);
+        }
+        let file = rusqlite::Connection::open(self.file("")).unwrap();
+        file.query_row(&format!("SELECT count(*) FROM {table}"), [], |row| row.get(0)).unwrap()
+    }
+
+    /// Changes a table behind the store's back.
+    async fn change(&self, table: &str, assignment: &str) {
+        #[cfg(feature = "postgres")]
+        if !self.url.starts_with("sqlite:") {
+            let sql = format!("UPDATE a2ad_{table} SET {assignment}");
+            return self.connect().await.batch_execute(&sql).await.unwrap();
+        }
+        let file = rusqlite::Connection::open(self.file("")).unwrap();
+        file.execute_batch(&format!("UPDATE {table} SET {assignment}")).unwrap();
+    }
 }
 
-fn scope(tenant: &str, caller: &str) -> Scope {
-    Scope { tenant: tenant.into(), caller: caller.into() }
+fn scope(agent: &str, caller: &str) -> Scope {
+    Scope { agent: agent.into(), caller: caller.into() }
 }
 
 fn write(head: Head, base: Option<Base>) -> Write {
     let rows =
-        vec![Row { seq: head.at.seq, only_artifacts: false, body: head.at.seq.to_string().into() }];
+        vec![Row { seq: head.at.seq, only_chunks: false, body: head.at.seq.to_string().into() }];
     Write { rows, ..Write::of_head(head, base) }
 }
 
-/// A new task with one row and no owner.
+/// A new task with one row and no turn.
 fn create(state: TaskState, stamp: i64) -> Write {
     static KEYS: super::sqlite::Keys = super::sqlite::Keys::after(0);
     let head = Head {
@@ -99,26 +128,48 @@ fn create(state: TaskState, stamp: i64) -> Write {
         scope: scope("", "alice"),
         context_id: "talk".into(),
         at: Position { state, stamp, seq: 1, size: 10 },
-        attempt: 1,
-        owner: None,
+        attempts: 1,
+        turn: None,
         version: Version::random(),
     };
     write(head, None)
 }
 
-fn running(owner: Replica) -> Write {
-    create(Working, 1).with(|it| it.head.owner = Some(owner))
+fn running(owner: ReplicaId) -> Write {
+    let turn = StoredTurn { phase: Phase::Running, due: Some(1), owner: Some(owner) };
+    create(Working, 1).with(|it| it.head.turn = Some(turn))
 }
 
-/// One more row, whose body is its number.
+/// A message whose agent has not yet said whether it becomes a task.
+fn undecided(owner: ReplicaId) -> Write {
+    running(owner).with(|it| it.head.at.state = Unspecified)
+}
+
+fn of_agent(write: Write, agent: &str) -> Write {
+    write.with(|it| it.head.scope.agent = agent.into())
+}
+
+/// Asks for this many of the default agent's turns, and for nothing else.
+fn slots(slots: i64) -> Demand {
+    Demand { agents: vec![AgentDemand { slots, ..AgentDemand::default() }], ..Demand::default() }
+}
+
+/// The tasks' ids, in the order in which they were made.
+fn ids(heads: &[Head]) -> Vec<Uuid> {
+    let mut ids: Vec<_> = heads.iter().map(|head| head.id).collect();
+    ids.sort();
+    ids
+}
+
+/// One more row, whose body is its number. A state that settles the task ends its turn.
 fn advance(head: &Head, state: TaskState) -> Write {
     let Position { stamp, seq, size, .. } = head.at;
     let at = Position { state, stamp: stamp + 1, seq: seq + 1, size: size + 10 };
-    let base = Base { version: head.version, state: head.at.state };
-    write(Head { at, version: Version::random(), ..head.clone() }, Some(base))
+    let turn = head.turn.filter(|_| !state.is_settled());
+    write(Head { at, turn, version: Version::random(), ..head.clone() }, Some(Base::of(head)))
 }
 
-fn webhook(task: Uuid, id: &str, cursor: i64, owner: Option<Replica>) -> Webhook {
+fn webhook(task: Uuid, id: &str, cursor: i64, owner: Option<ReplicaId>) -> Webhook {
     let key = WebhookKey { task, id: id.into(), version: Version::random() };
     Webhook { body: key.version.0.to_string().into(), key, cursor, owner }
 }
@@ -165,6 +216,11 @@ impl dyn Store {
     async fn loses(&self, write: Write) -> bool {
         let task = write.head.id;
         self.commit(&batch([write])).await.unwrap() == [task]
+    }
+
+    /// Takes over the default agent's lost turns, and all lost webhooks.
+    async fn take_over(&self) -> Work {
+        self.acquire(&Demand { takes_over: true, ..slots(0) }).await.unwrap()
     }
 
     async fn move_cursor(&self, key: &WebhookKey, seq: i64, finished: bool) {

@@ -1,7 +1,7 @@
 //! The entries of a task's log. Their protobuf encoding is the stored format.
 
+use super::RequestOptions;
 use super::raw::{RawArtifactUpdate, RawStatusUpdate};
-use super::{CallRecord, RequestOptions};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{Encoded, Message, Part, TaskArtifactUpdateEvent, TaskState, Update};
@@ -39,11 +39,8 @@ pub(crate) struct Event {
     /// The update is a chunk of a file that is whole only once it has had its last chunk.
     #[prost(bool, tag = "11")]
     pub(crate) needs_last_chunk: bool,
-    /// The call that made the child which this status names.
-    #[prost(message, optional, boxed, tag = "12")]
-    pub(crate) call: Option<Box<CallRecord>>,
     /// The status's message is a question that the history already has.
-    #[prost(bool, tag = "13")]
+    #[prost(bool, tag = "12")]
     pub(crate) asks_again: bool,
     /// The error that the sender of the turn's message gets in place of this event.
     #[prost(message, optional, boxed, tag = "9")]

@@ -3,7 +3,7 @@
 //! Readers store them beside the log, and bring them up to date from the events that follow. Their
 //! protobuf encoding is a stored format, but one that is missing is simply made again.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use prost::Message;
 
@@ -32,9 +32,6 @@ pub(crate) struct StatusIndex {
     messages: u64,
     #[prost(uint64, tag = "3")]
     pub(crate) history_bytes: u64,
-    /// The fingerprint of each call that made a child, by its key.
-    #[prost(btree_map = "string, fixed64", tag = "4")]
-    pub(super) fingerprints: BTreeMap<String, u64>,
 }
 
 impl StatusIndex {
@@ -44,9 +41,6 @@ impl StatusIndex {
 
     /// Applies an event, and ignores one for an artifact.
     pub(crate) fn apply(&mut self, event: Event) -> Result<()> {
-        if let Some(call) = event.call {
-            self.fingerprints.insert(call.key, call.fingerprint);
-        }
         if let Some(answer) = event.answer {
             self.add_message(answer.encode_to_vec());
         }

@@ -10,21 +10,24 @@ mod inline;
 mod open_files;
 mod packed;
 mod parts;
+mod phase;
 mod print;
 mod progress;
 mod raw;
 mod request;
+mod stop_reason;
 #[cfg(test)]
 mod tests;
 mod turn;
 mod wait;
+mod wake;
 mod weight;
 
-pub use turn::StopReason;
+pub use stop_reason::StopReason;
 pub use wait::{Wait, WokenBy};
 
 pub(crate) use answer_id::{AnswerId, PastAnswer};
-pub(crate) use calls::{Ancestry, CallRecord, PastCall};
+pub(crate) use calls::{Ancestry, fingerprint_of_call};
 #[cfg(feature = "upstream")]
 pub(crate) use event::drop_closing_part;
 pub(crate) use event::{Event, Refusal, Run};
@@ -33,14 +36,15 @@ pub(crate) use inline::{ESCAPED, InlineLimit};
 pub(crate) use open_files::{INCOMPLETE_FILE, incomplete_file};
 pub(crate) use packed::{ARTIFACT_OVERHEAD, Artifacts, PackedTask, Rope, TaskFold, View};
 pub(crate) use parts::field_len;
+pub(crate) use phase::Phase;
 pub(crate) use progress::{Change, Position, Progress, Status};
 pub(crate) use raw::RawPart;
-pub(crate) use request::CHILD_KEY_PREFIX;
 #[cfg(feature = "admin")]
-pub(crate) use request::PARENT_KEY;
+pub(crate) use request::{CHILD_KEY_PREFIX, PARENT_KEY};
 pub(crate) use request::{
     Parent, REPEAT_KEY, RequestOptions, TurnRequest, WebhookConfig, is_servers_key,
 };
-pub(crate) use turn::{Effect, Input, TurnState};
+pub(crate) use turn::{Effect, Input, Rerun, TurnRecord, TurnState};
 pub(crate) use wait::AwaitedChildren;
+pub(crate) use wake::{Awaited, ChildCounts, News, WaitChange, WaitState};
 pub(crate) use weight::{Shape, Weight};

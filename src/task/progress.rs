@@ -6,7 +6,7 @@ use std::sync::Arc;
 use prost::Message as _;
 
 use super::event::drop_closing_part;
-use super::{CallRecord, Event, Refusal, TurnRequest, check};
+use super::{Event, Refusal, TurnRequest, check};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{
@@ -49,8 +49,6 @@ pub(crate) struct Status {
     pub(crate) declined: Option<Box<str>>,
     /// The agent has answered the turn's message with this error.
     pub(crate) refusal: Option<Box<Refusal>>,
-    /// The call that made the child which the metadata names.
-    pub(crate) call: Option<Box<CallRecord>>,
 }
 
 impl Change {
@@ -274,7 +272,6 @@ impl Progress {
             declined: new.declined.map(Into::into),
             refusal: new.refusal,
             asks_again: new.asks_again,
-            call: new.call,
             ..Event::showing(Payload::StatusUpdate(TaskStatusUpdateEvent {
                 status: Some(status(new.state, message, stamp)),
                 metadata: new.metadata,

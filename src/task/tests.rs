@@ -6,6 +6,7 @@ use crate::proto::stream_response::Payload;
 use crate::proto::{Artifact, Message, Role, TaskArtifactUpdateEvent, TaskState};
 
 mod turns;
+mod wakes;
 
 fn fresh(size_limit: usize) -> Progress {
     Progress::new("task".into(), "context".into(), Position::default(), size_limit)

@@ -5,12 +5,15 @@
 //! that race on one replica, such as a cancel and a completion, the first to take that lock wins,
 //! and the second finds the turn [`Done`](TurnState::Done).
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Change, Position, Refusal, Status, TurnRequest, Wait};
+use super::{Change, Phase, Position, Refusal, Status, StopReason, TurnRequest, WaitChange};
 use crate::proto::{Message, TaskState};
+
+/// How long a turn that no worker has confirmed stays out of the queue. The agent's slots are
+/// corrected meanwhile, so that the turn does not go round without pause.
+const UNCONFIRMED_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum TurnState {
@@ -18,19 +21,39 @@ pub(crate) enum TurnState {
     New,
     /// The agent has the first message, and may still reply without a task.
     Undecided { request: Arc<TurnRequest>, attempt: u32 },
-    /// The turn waits for a concurrency slot. It has been started this often before.
+    /// The turn waits in the store's queue for any replica to acquire it. It has been started this
+    /// often before.
     Queued { attempts: u32 },
+    /// This replica has taken the turn out of the queue, and is about to start it.
+    Acquired { attempts: u32 },
     /// The agent is at work. Attempts are counted from 1.
     Running { attempt: u32 },
     /// The agent has asked for input or credentials, and no turn runs until the client answers.
     AwaitingClient,
-    /// The task waits in the store for its children or a time, or as a new child for a slot. The store
-    /// wakes it by giving it to a replica as a queued turn.
-    Parked,
+    /// The turn waits in the store for its children or a time, and is then queued.
+    Parked { attempts: u32 },
     /// The task has ended, or the first message was answered without one.
     Done,
-    /// This replica has given the turn up or lost it. The stored task says what happens next.
-    Released,
+    /// One of this replica's writes has lost. The stored task says what happens next.
+    Lost,
+}
+
+/// What the store keeps of an unfinished turn's state.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct TurnRecord {
+    pub(crate) phase: Phase,
+    pub(crate) attempts: u32,
+    pub(crate) is_owned: bool,
+}
+
+/// What decides whether, and how, a turn that was cut short runs again.
+#[derive(Clone, Copy)]
+pub(crate) struct Rerun {
+    pub(crate) max_attempts: u32,
+    /// The agent carries on with work that went on elsewhere, and so needs no attempt left.
+    pub(crate) rejoins: bool,
+    /// The turn will have to wait for a worker, and clients are to see that.
+    pub(crate) awaits_worker: bool,
 }
 
 /// Something that happens to a turn.
@@ -46,7 +69,7 @@ pub(crate) enum Input {
     /// The agent changes the task's status or an artifact.
     Output(Change),
     /// The agent ends its turn by waiting. The turn that wakes the task will have this request.
-    Park(Arc<TurnRequest>, Wait),
+    Park(Arc<TurnRequest>, WaitChange),
     /// The agent cannot take the message of this request now. If that is an answer, the task asks its
     /// `question` again.
     Unavailable { reason: String, request: Arc<TurnRequest>, question: Option<Box<Message>> },
@@ -54,28 +77,20 @@ pub(crate) enum Input {
     /// either has failed or asks its `question` again.
     Refuse { refusal: Box<Refusal>, then: TaskState, question: Option<Box<Message>> },
     /// The agent has lost its work, and gives the attempt up.
-    CutShort { reason: String, max_attempts: u32 },
+    CutShort { reason: String, rerun: Rerun },
     /// No worker has confirmed the attempt, so it is given back unused.
-    Requeue,
-    /// A turn that was taken over has to wait for a worker, and clients are to see that.
-    AwaitWorker,
-    /// This replica takes over from an owner that is gone. An agent that `rejoins` carries on
-    /// with work that went on elsewhere, and so needs no attempt left. A turn that has no task yet
-    /// comes with its request.
-    Takeover {
-        undecided: Option<Arc<TurnRequest>>,
-        max_attempts: u32,
-        rejoins: bool,
-        has_slot: bool,
-    },
+    Requeue { awaits_worker: bool },
+    /// This replica takes over from an owner that is gone. A turn that has no task yet comes with
+    /// its request, and stays undecided if it `has_slot`.
+    Takeover { undecided: Option<Arc<TurnRequest>>, has_slot: bool, rerun: Rerun },
     /// The agent has had its time to reply without a task, and no client is willing to wait longer.
     DecisionOverdue,
-    /// A queued turn gets its concurrency slot.
-    Slot { rejoins: bool },
+    /// An acquired turn has its slot. If its task was waiting, `wait` says whether that is over.
+    Start { wait: Option<WaitChange>, rejoins: bool },
     /// The server fails the task, with this message for the client.
     Fail(StopReason, String),
-    /// The server is shutting down, and starts no more turns.
-    Drain,
+    /// An acquired turn cannot start here after all, and keeps its place in the queue.
+    PutBack,
     /// A write was not committed, usually because another replica changed the task first.
     WriteLost(StopReason),
 }
@@ -92,10 +107,12 @@ pub(crate) enum Effect {
     StoreRequest(Arc<TurnRequest>),
     /// Removes the request's deduplication key.
     ForgetMessage(Arc<TurnRequest>),
-    /// Stores a wait, and the request of the turn that follows it.
-    Park(Arc<TurnRequest>, Wait),
-    /// Takes the current attempt off the stored count.
-    UncountAttempt,
+    /// Stores the request of the turn that will follow a wait.
+    StoreWakeRequest(Arc<TurnRequest>),
+    /// Stores the beginning or the end of a wait. The turn is due when the wait's time is up.
+    ChangeWait(WaitChange),
+    /// Makes a parked turn due after this long.
+    Delay(Duration),
     /// Logs why the server failed the task.
     LogFailure(String),
     /// Logs that a client or the agent ended the task without success.
@@ -104,70 +121,54 @@ pub(crate) enum Effect {
     Abandon,
 }
 
-/// Why a turn can write no more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum StopReason {
-    /// A client canceled the task.
-    Canceled,
-    /// The turn ran past its [timeout](crate::AgentConfig::timeout), and the task failed.
-    TimedOut,
-    /// The task goes on without this run: the client sent another message, or this server lost
-    /// the task and it is being recovered.
-    Superseded,
-    /// The server is shutting down, and the task will be recovered.
-    Draining,
-    /// The agent's output passed a size limit, and the task failed.
-    OverLimit,
-    /// The server failed the task for another reason, such as invalid output or damaged data.
-    Failed,
-    /// The agent ended the turn itself.
-    Ended,
-}
-
-impl fmt::Display for StopReason {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match self {
-            Self::Canceled => "canceled",
-            Self::TimedOut => "timed out",
-            Self::Superseded => "superseded",
-            Self::Draining => "draining",
-            Self::OverLimit => "over a limit",
-            Self::Failed => "failed",
-            Self::Ended => "ended",
-        })
-    }
-}
-
 type Transition = (TurnState, Vec<Effect>);
 
 impl TurnState {
     /// The state that a task's stored head stands for.
-    pub(crate) fn stored(at: Position, attempts: u32, has_owner: bool) -> Self {
-        match (has_owner, attempts) {
-            (true, 0) => Self::Queued { attempts },
-            (true, attempt) => Self::Running { attempt },
-            (false, _) if at.state.is_interrupted() => Self::AwaitingClient,
-            (false, _) if matches!(at.state, TaskState::Submitted | TaskState::Working) => {
-                Self::Parked
-            }
-            (false, _) => Self::Done,
+    pub(crate) fn stored(
+        at: Position,
+        phase: Option<Phase>,
+        attempts: u32,
+        is_owned: bool,
+    ) -> Self {
+        match phase {
+            Some(Phase::Queued) if is_owned => Self::Acquired { attempts },
+            Some(Phase::Queued) => Self::Queued { attempts },
+            Some(Phase::Running | Phase::Canceling) => Self::Running { attempt: attempts },
+            Some(Phase::Parked) => Self::Parked { attempts },
+            None if at.state.is_terminal() || at.state == TaskState::Unspecified => Self::Done,
+            None => Self::AwaitingClient,
         }
     }
 
-    /// How often the turn has been started. `None` if this replica owns no turn of the task.
+    /// This is `None` if there is no unfinished turn to store.
+    pub(crate) fn record(&self) -> Option<TurnRecord> {
+        let (phase, attempts, is_owned) = match *self {
+            Self::Undecided { attempt, .. } | Self::Running { attempt } => {
+                (Phase::Running, attempt, true)
+            }
+            Self::Queued { attempts } => (Phase::Queued, attempts, false),
+            Self::Acquired { attempts } => (Phase::Queued, attempts, true),
+            Self::Parked { attempts } => (Phase::Parked, attempts, false),
+            Self::New | Self::AwaitingClient | Self::Done | Self::Lost => return None,
+        };
+        Some(TurnRecord { phase, attempts, is_owned })
+    }
+
+    /// How often the unfinished turn has been started.
     pub(crate) fn attempts(&self) -> Option<u32> {
-        match self {
-            Self::Undecided { attempt, .. } => Some(*attempt),
-            Self::Queued { attempts: count } | Self::Running { attempt: count } => Some(*count),
-            Self::New | Self::AwaitingClient | Self::Parked | Self::Done | Self::Released => None,
-        }
+        self.record().map(|record| record.attempts)
+    }
+
+    /// Whether a replica has the turn, as opposed to the store alone.
+    pub(crate) fn is_owned(&self) -> bool {
+        self.record().is_some_and(|record| record.is_owned)
     }
 
     /// What `input` does to the turn of a task whose log is `at`. `None` if it is not allowed now.
     pub(crate) fn next(&self, at: Position, input: Input) -> Option<Transition> {
         use TurnState::*;
-        let is_open = !matches!(self, New | Done | Released);
+        let is_open = !matches!(self, New | Done | Lost);
         Some(match (self, input) {
             // Inputs from clients.
             (New, Input::Message { request, has_slot, .. }) => first_message(request, has_slot),
@@ -189,9 +190,10 @@ impl TurnState {
             }
             (Running { .. }, Input::Accept) => (self.clone(), Vec::new()),
             (Running { .. }, Input::Output(change)) => self.output(change),
-            (Running { .. }, Input::Park(request, wait)) => {
-                let working = || append_status(TaskState::Working, None);
-                park(Vec::from_iter((at.state != TaskState::Working).then(working)), request, wait)
+            (&Running { attempt }, Input::Park(request, wait)) => {
+                let (parked, mut effects) = park(at.state, attempt, wait);
+                effects.push(Effect::StoreWakeRequest(request));
+                (parked, effects)
             }
             (Undecided { .. }, Input::Reply(message)) => self.output(Change::Reply(message)),
             (Running { .. }, Input::Reply(message)) => {
@@ -218,37 +220,38 @@ impl TurnState {
                 };
                 self.output(Change::Status(Status { refusal: Some(refusal), ..status }))
             }
-            (Running { attempt }, Input::CutShort { max_attempts, .. })
-                if *attempt < max_attempts =>
-            {
-                (Released, vec![Effect::Stop(StopReason::Superseded)])
+            (&Running { attempt }, Input::CutShort { reason, rerun }) => {
+                run_again(at.state, attempt, rerun)
+                    .unwrap_or_else(|| fail(StopReason::Failed, reason))
             }
-            (Running { .. }, Input::CutShort { reason, .. }) => fail(StopReason::Failed, reason),
-
-            (Undecided { request, .. }, Input::Requeue) => with_task(request, requeue()),
-            (Running { .. }, Input::Requeue) => requeue(),
+            (Undecided { request, attempt }, Input::Requeue { awaits_worker }) => {
+                with_task(request, requeue(at.state, *attempt, awaits_worker))
+            }
+            (&Running { attempt }, Input::Requeue { awaits_worker }) => {
+                requeue(at.state, attempt, awaits_worker)
+            }
 
             // Inputs from the server.
-            (Queued { .. }, Input::AwaitWorker) if at.state == TaskState::Working => {
-                (self.clone(), vec![append_status(TaskState::Submitted, None)])
+            (&Acquired { attempts }, Input::Start { wait, rejoins }) => {
+                start(at.state, attempts, wait, rejoins)
             }
-            (
-                &(Queued { attempts } | Running { attempt: attempts }),
-                Input::Takeover { undecided, max_attempts, rejoins, has_slot },
-            ) => match (undecided, takeover(at.state, attempts, max_attempts, rejoins)) {
-                (None, transition) => transition,
-                // Like a first message, the turn stays undecided only if it runs at once.
-                (Some(request), (Queued { .. }, _)) if has_slot => {
-                    (Undecided { request, attempt: attempts.saturating_add(1) }, Vec::new())
+            (&Acquired { attempts }, Input::PutBack) => {
+                enqueue(at.state, attempts, Duration::ZERO, false)
+            }
+            (&Acquired { attempts }, Input::Takeover { rerun, .. }) => {
+                enqueue(at.state, attempts, Duration::ZERO, rerun.awaits_worker)
+            }
+            (&Running { attempt }, Input::Takeover { undecided, has_slot, rerun }) => {
+                let again = run_again(at.state, attempt, rerun);
+                let may_start = has_slot && again.is_some();
+                let transition = again.unwrap_or_else(|| give_up(at.state, attempt, rerun));
+                match undecided {
+                    None => transition,
+                    Some(request) if may_start => {
+                        (Undecided { request, attempt: attempt.saturating_add(1) }, Vec::new())
+                    }
+                    Some(request) => with_task(&request, transition),
                 }
-                (Some(request), transition) => with_task(&request, transition),
-            },
-            (Queued { attempts }, Input::Slot { rejoins }) => {
-                // Work that went on elsewhere is still waiting for its credentials.
-                let keeps_status = at.state == TaskState::Working
-                    || (at.state == TaskState::AuthRequired && rejoins);
-                let working = (!keeps_status).then(|| append_status(TaskState::Working, None));
-                (Running { attempt: attempts.saturating_add(1) }, Vec::from_iter(working))
             }
             (Undecided { request, .. }, Input::Fail(why, text)) => {
                 with_task(request, fail(why, text))
@@ -256,8 +259,7 @@ impl TurnState {
             (_, Input::Fail(why, text)) if is_open && at.seq > 0 => fail(why, text),
             // The stored request of an undecided turn is damaged, so its task has no history.
             (_, Input::Fail(why, text)) if is_open => with_task(&Arc::default(), fail(why, text)),
-            (Queued { .. }, Input::Drain) => (Released, vec![Effect::Stop(StopReason::Draining)]),
-            (_, Input::WriteLost(why)) => (Released, vec![Effect::Stop(why)]),
+            (_, Input::WriteLost(why)) => (Lost, vec![Effect::Stop(why)]),
             _ => return None,
         })
     }
@@ -283,25 +285,44 @@ impl TurnState {
     }
 }
 
-/// A child is a task from the start. Without a slot it waits in the store, and so takes no memory
-/// and no place in the queue.
+/// A message that has to queue is a task from the start, and so is a child.
 fn first_message(request: Arc<TurnRequest>, has_slot: bool) -> Transition {
     let store = Effect::StoreRequest(request.clone());
     let transition = match (has_slot, request.parent.is_some()) {
         (true, false) => return (TurnState::Undecided { request, attempt: 1 }, vec![store]),
-        (false, false) => (TurnState::Queued { attempts: 0 }, vec![store]),
+        (false, _) => (TurnState::Queued { attempts: 0 }, vec![store]),
         (true, true) => (
             TurnState::Running { attempt: 1 },
             vec![append_status(TaskState::Working, None), store],
         ),
-        (false, true) => park(Vec::new(), request.clone(), Wait::time(Duration::ZERO)),
     };
     with_task(&request, transition)
 }
 
-fn park(mut effects: Vec<Effect>, request: Arc<TurnRequest>, wait: Wait) -> Transition {
-    effects.extend([Effect::Stop(StopReason::Ended), Effect::Park(request, wait)]);
-    (TurnState::Parked, effects)
+/// Starts an acquired turn, unless its task has to go on waiting.
+fn start(task: TaskState, attempts: u32, wait: Option<WaitChange>, rejoins: bool) -> Transition {
+    let attempt = match wait {
+        Some(again @ WaitChange::Begin { .. }) => return park(task, attempts, again),
+        Some(WaitChange::End { .. }) => 1,
+        None => attempts.saturating_add(1),
+    };
+    // Work that went on elsewhere is still waiting for its credentials.
+    let keeps_status = task == TaskState::Working || (task == TaskState::AuthRequired && rejoins);
+    let mut effects = Vec::new();
+    if !keeps_status {
+        effects.push(append_status(TaskState::Working, None));
+    }
+    effects.extend(wait.map(Effect::ChangeWait));
+    (TurnState::Running { attempt }, effects)
+}
+
+fn park(task: TaskState, attempts: u32, wait: WaitChange) -> Transition {
+    let mut effects = Vec::new();
+    if task != TaskState::Working {
+        effects.push(append_status(TaskState::Working, None));
+    }
+    effects.extend([Effect::Stop(StopReason::Ended), Effect::ChangeWait(wait)]);
+    (TurnState::Parked { attempts }, effects)
 }
 
 /// An answer also replaces a turn that kept running while it waited for credentials.
@@ -319,28 +340,49 @@ fn answer(request: Arc<TurnRequest>, has_slot: bool) -> Transition {
     (state, effects)
 }
 
-fn takeover(task: TaskState, attempts: u32, max_attempts: u32, rejoins: bool) -> Transition {
-    if attempts < max_attempts || rejoins {
-        (TurnState::Queued { attempts }, Vec::new())
-    } else if task.is_interrupted() {
+/// The one rule for a turn whose attempt was cut short, by the loss of its worker or of its replica.
+/// Returns `None` if it may not run again.
+fn run_again(task: TaskState, attempts: u32, rerun: Rerun) -> Option<Transition> {
+    let may_run = attempts < rerun.max_attempts || rerun.rejoins;
+    may_run.then(|| enqueue(task, attempts, Duration::ZERO, rerun.awaits_worker))
+}
+
+/// Ends a turn that was taken over with no attempts left.
+fn give_up(task: TaskState, attempts: u32, Rerun { max_attempts, .. }: Rerun) -> Transition {
+    if task.is_interrupted() {
         // The turn was waiting for credentials, and the client's next message carries it on.
-        (TurnState::AwaitingClient, vec![Effect::Stop(StopReason::Ended)])
-    } else {
-        let text = format!(
-            "The server stopped while the task was running, and no attempts are left ({attempts} of {max_attempts} used)."
-        );
-        fail(StopReason::Failed, text)
+        return (TurnState::AwaitingClient, vec![Effect::Stop(StopReason::Ended)]);
     }
+    let text = format!(
+        "The server stopped while the task was running, and no attempts are left ({attempts} of {max_attempts} used)."
+    );
+    fail(StopReason::Failed, text)
+}
+
+/// Gives back an attempt that never began.
+fn requeue(task: TaskState, attempt: u32, awaits_worker: bool) -> Transition {
+    enqueue(task, attempt.saturating_sub(1), UNCONFIRMED_PAUSE, awaits_worker)
+}
+
+/// Gives a turn back to the store. Without a `delay` it keeps its place in the queue, and with one it
+/// is parked for that long.
+fn enqueue(task: TaskState, attempts: u32, delay: Duration, awaits_worker: bool) -> Transition {
+    let mut effects = Vec::new();
+    if awaits_worker && task == TaskState::Working {
+        effects.push(append_status(TaskState::Submitted, None));
+    }
+    effects.push(Effect::Stop(StopReason::Superseded));
+    if delay.is_zero() {
+        return (TurnState::Queued { attempts }, effects);
+    }
+    effects.push(Effect::Delay(delay));
+    (TurnState::Parked { attempts }, effects)
 }
 
 /// The client is told to send its message again, which must then count as new.
 fn forgetting(request: Arc<TurnRequest>, (state, mut effects): Transition) -> Transition {
     effects.push(Effect::ForgetMessage(request));
     (state, effects)
-}
-
-fn requeue() -> Transition {
-    (TurnState::Released, vec![Effect::UncountAttempt, Effect::Stop(StopReason::Superseded)])
 }
 
 fn fail(why: StopReason, text: String) -> Transition {

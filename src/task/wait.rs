@@ -20,6 +20,12 @@ pub(crate) enum AwaitedChildren {
     All = 2,
 }
 
+impl AwaitedChildren {
+    pub(crate) fn numbered(number: i32) -> Option<Self> {
+        [Self::None, Self::Any, Self::All].into_iter().find(|it| *it as i32 == number)
+    }
+}
+
 impl Wait {
     /// Waits until every child has ended.
     pub fn all_children() -> Self {

@@ -20,14 +20,12 @@ mod sse;
 mod v0_3;
 mod workers;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use http::HeaderValue;
 use http::request::Parts;
-use tokio::sync::watch;
 use tonic::body::Body;
 
 pub(crate) use browser::BrowserPolicy;
@@ -39,9 +37,7 @@ pub(crate) use rest::refuse;
 pub(crate) use router::Router;
 #[cfg(feature = "admin")]
 pub(crate) use router::without_body;
-pub(crate) use workers::{
-    HostContext, LocalControl, NewWorker, Revoked, WorkerHost, WorkerStatus, serve_worker,
-};
+pub(crate) use workers::serve_worker;
 
 use crate::auth::Peer;
 use crate::basics::budget::Reservation;
@@ -55,8 +51,6 @@ pub(crate) type Response = http::Response<Body>;
 /// and reads the body within the limits.
 pub(crate) struct RequestHandler {
     pub(crate) service: Service,
-    /// The agents that take workers, by name.
-    pub(crate) workers: watch::Sender<HashMap<String, Arc<dyn WorkerHost>>>,
     pub(crate) size_limit: usize,
     pub(crate) read_timeout: Duration,
     pub(crate) outgoing: Arc<Outgoing>,
@@ -73,7 +67,7 @@ struct Received {
 impl RequestHandler {
     pub(crate) fn new(service: Service, size_limit: usize, read_timeout: Duration) -> Self {
         let outgoing = Outgoing::new(service.reader.budget.clone(), read_timeout);
-        Self { service, workers: watch::Sender::default(), size_limit, read_timeout, outgoing }
+        Self { service, size_limit, read_timeout, outgoing }
     }
 
     /// `framing` is how many bytes of the body are not the request itself.

@@ -15,11 +15,10 @@ use tokio_util::task::AbortOnDropHandle;
 
 /// Marks the statement that commits a batch.
 const COMMIT: &str = "unnest(a2ad_commit";
-/// Marks the statements that take tasks from another replica.
-const CLAIM: &str = "FROM a2ad_claim_tasks(";
-const SEIZE: &str = "UPDATE a2ad_tasks SET owner = $2";
-/// Marks the statement that wakes parked tasks.
-const WAKE: &str = "FROM a2ad_take_due(";
+/// Marks the statement that takes queued, woken and lost turns.
+const CLAIM: &str = "FROM a2ad_acquire(";
+/// Marks the statement that takes a turn from a live replica.
+const SEIZE: &str = "FROM a2ad_seize(";
 /// Marks the statement by which a replica hears of the writes of others.
 const POLL: &str = "FROM a2ad_changes(";
 /// Marks the statement that lists tasks for a client.
@@ -108,7 +107,7 @@ impl Shared {
         let (doomed, mut mode) = (AtomicBool::new(false), self.mode.subscribe());
         let ask = |bytes: &[u8]| {
             if *self.mode.borrow() == Mode::LosingAnswers
-                && [COMMIT, CLAIM, SEIZE, WAKE].iter().any(|mark| holds(bytes, mark))
+                && [COMMIT, CLAIM, SEIZE].iter().any(|mark| holds(bytes, mark))
             {
                 doomed.store(!self.writes.fetch_add(1, Relaxed).is_multiple_of(3), Relaxed);
             }

@@ -102,11 +102,11 @@ async fn a_repeat_of_a_message_that_only_the_primary_has_is_not_acknowledged() {
     primary.replication.set(Mode::Stalled);
     let refusal = interrupted(primary, "pg_cancel_backend", first.try_start(message.clone())).await;
     assert_eq!(refusal, Some(Code::Unavailable));
-    primary.until("count(*) = 2 FROM a2ad_receipts").await;
+    primary.until("count(*) = 2 FROM a2ad_dedupe_keys").await;
     assert_eq!(second.try_start(message.clone()).await.unwrap_err().code, Code::Unavailable);
 
     // The old primary still takes writes, but can confirm none, so the replicas leave it.
-    assert_eq!(pair.standby().sql("SELECT count(*) FROM a2ad_receipts").await.unwrap(), ["1"]);
+    assert_eq!(pair.standby().sql("SELECT count(*) FROM a2ad_dedupe_keys").await.unwrap(), ["1"]);
     pair.promote().await;
     until_serving(&cluster.replicas[1]).await;
     let task = second.start(message.clone()).await;

@@ -4,6 +4,8 @@ import json
 import shlex
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
@@ -22,6 +24,7 @@ GATEWAY = "URI=spiffe://cluster.local/ns/istio-system/sa/istio-ingressgateway"
 WORKLOAD = "URI=spiffe://cluster.local/ns/shop/sa/web"
 XFCC = "x-forwarded-client-cert"
 HELM = ["helm", "template", "agent", ROOT / "deploy/chart", "--namespace=team", "--values=-"]
+ROLLING = {"type": "RollingUpdate", "rollingUpdate": {"maxUnavailable": 0, "maxSurge": 1}}
 PYTHON = {"PYTHONPATH": str(ROOT / "python/src")}
 
 
@@ -31,6 +34,47 @@ def render(*flags, **values):
     return {
         "workers" if each["metadata"]["name"] == "agent-workers" else each["kind"]: each["spec"] for each in documents
     }
+
+
+def render_against(cleanup, tmp_path, deployment):
+    """The Deployment that Helm renders when it can ask a stand-in for the cluster, which may have one already."""
+
+    def resources(version, kind):
+        resource = {"name": f"{kind.lower()}s", "kind": kind, "namespaced": True, "verbs": ["get"]}
+        return {"groupVersion": version, "resources": [resource]}
+
+    groups = [
+        {"name": name, "versions": [{"groupVersion": f"{name}/v1", "version": "v1"}]} for name in ("apps", "policy")
+    ]
+    answers = {
+        "/version": {"major": "1", "minor": "30", "gitVersion": "v1.30.0"},
+        "/api": {"versions": ["v1"]},
+        "/api/v1": resources("v1", "Service"),
+        "/apis": {"groups": groups},
+        "/apis/apps/v1": resources("apps/v1", "Deployment"),
+        "/apis/policy/v1": resources("policy/v1", "PodDisruptionBudget"),
+        "/apis/apps/v1/namespaces/team/deployments/agent": deployment,
+    }
+
+    class Cluster(BaseHTTPRequestHandler):
+        def do_GET(self):
+            answer = answers.get(self.path.partition("?")[0])
+            self.send_response(200 if answer else 404)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(answer or {}).encode())
+
+    cluster = cleanup.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Cluster))
+    threading.Thread(target=cluster.serve_forever, daemon=True).start()
+    cleanup.callback(cluster.shutdown)
+    config = {
+        "current-context": "test",
+        "contexts": [{"name": "test", "context": {"cluster": "test"}}],
+        "clusters": [{"name": "test", "cluster": {"server": f"http://127.0.0.1:{cluster.server_port}"}}],
+    }
+    (tmp_path / "kubeconfig").write_text(json.dumps(config))
+    flags = ["--dry-run=server", "--is-upgrade", "--disable-openapi-validation", f"--kubeconfig={tmp_path}/kubeconfig"]
+    return yaml.safe_load(run(*HELM, *flags, "--show-only=templates/deployment.yaml", input="{}"))
 
 
 def container_of(deployment):
@@ -227,6 +271,29 @@ def test_a_worker_is_not_process_1_and_a_long_migration_is_not_killed():
     assert chart["workers"]["template"]["spec"]["shareProcessNamespace"] is True
     probe = container_of(chart["Deployment"])["startupProbe"]
     assert probe["periodSeconds"] * probe["failureThreshold"] >= 24 * 3600
+
+
+def test_an_upgrade_stops_the_old_replicas_first_only_when_the_format_changes(cleanup, tmp_path):
+    installed = render_against(cleanup, tmp_path, None)
+    assert installed["spec"]["strategy"] == ROLLING
+    assert render_against(cleanup, tmp_path, installed) == installed
+    for metadata in [{}, {"annotations": {"a2ad/format": "2"}}]:
+        upgraded = render_against(cleanup, tmp_path, installed | {"metadata": {"name": "agent"} | metadata})
+        assert upgraded["spec"]["strategy"] == {"type": "Recreate"}
+        # The next upgrade rolls again, and restarts no pod by itself.
+        assert render_against(cleanup, tmp_path, upgraded) == installed
+        assert upgraded["spec"]["template"] == installed["spec"]["template"]
+
+
+def test_without_a_cluster_a_value_stops_the_old_replicas_first():
+    assert render()["Deployment"]["strategy"] == ROLLING
+    assert render(stopOldReplicasFirst=True)["Deployment"]["strategy"] == {"type": "Recreate"}
+
+
+def test_the_chart_names_the_format_that_the_binary_writes(serve, database, tmp_path):
+    start(serve, container_of(render()["Deployment"]), database, tmp_path)
+    annotations = yaml.safe_load((ROOT / "deploy/chart/Chart.yaml").read_text())["annotations"]
+    assert run("psql", database, "-XAtc", "SELECT version FROM a2ad_format").strip() == annotations["a2ad/format"]
 
 
 def test_the_grace_period_outlasts_the_drain():

@@ -113,6 +113,75 @@ async fn a_damaged_head_keeps_no_other_task_from_being_recovered_or_listed() {
     assert_eq!(server.client().get(&damaged.id).await.unwrap_err().code, Code::DataLoss);
 }
 
+/// Sleeps for a day at first, and completes its task when it is woken.
+const SLEEPER: [&str; 2] =
+    ["--exec-json", r#"grep -q wokenBy || echo '{"wait":{"seconds":86400}}'"#];
+
+/// Parks a task, kills its server, and runs `change` on the store.
+async fn parked_and_changed(change: &str) -> (Setup, Task) {
+    let server = Daemon::start(&SLEEPER).await;
+    let task = server.client().start("sleep").await;
+    let store = rusqlite::Connection::open(server.setup.path("a2ad.db")).unwrap();
+    let is_parked = || store.prepare("SELECT 1 FROM turns WHERE phase = 3")?.exists([]);
+    eventually("the task to park", async || is_parked().unwrap().then_some(())).await;
+    assert!(verify(&server.setup).await.0);
+    let setup = server.kill().await;
+    store.execute_batch(change).unwrap();
+    (setup, task)
+}
+
+#[tokio::test]
+async fn a_changed_timer_fails_its_task_and_does_not_wake_it() {
+    let (setup, task) =
+        parked_and_changed("UPDATE waits SET until = 1; UPDATE turns SET due = 1").await;
+    assert_has(&verify(&setup).await.1, &format!("{}: its wait cannot be read", task.id));
+    let task = setup.start().await.client().settled(&task.id).await;
+    assert_eq!((task.state(), &*said(&task)), (TaskState::Failed, DAMAGED));
+}
+
+#[tokio::test]
+async fn a_due_time_that_is_changed_to_an_earlier_one_is_put_right() {
+    let (setup, task) = parked_and_changed("UPDATE turns SET due = 1").await;
+    assert_has(&verify(&setup).await.1, &format!("{}: its timer does not agree", task.id));
+    let server = setup.start().await;
+    let store = rusqlite::Connection::open(setup.path("a2ad.db")).unwrap();
+    let sql = "SELECT 1 FROM turns JOIN waits USING (task) WHERE phase = 3 AND due = until";
+    let is_parked = || store.prepare(sql)?.exists([]);
+    eventually("the task to park again", async || is_parked().unwrap().then_some(())).await;
+    assert_eq!(server.client().get(&task.id).await.unwrap().state(), TaskState::Working);
+}
+
+#[tokio::test]
+async fn verify_names_a_task_that_would_never_wake() {
+    for (change, finding) in [
+        ("UPDATE turns SET due = NULL", "its timer does not agree with its wait"),
+        ("DELETE FROM turns", "it is unfinished, but has no turn"),
+    ] {
+        let (setup, task) = parked_and_changed(change).await;
+        let (is_whole, report) = verify(&setup).await;
+        assert!(!is_whole, "{change}");
+        assert_has(&report, &format!("{}: {finding}", task.id));
+    }
+}
+
+#[tokio::test]
+async fn a_repeat_whose_deduplication_record_was_changed_gets_no_other_task() {
+    let server = Daemon::start(&[]).await;
+    let message = Message::user("pay 100");
+    server.client().run(message.clone()).await;
+    let other = server.client().run("pay 900").await;
+    let setup = server.kill().await;
+    let sql = format!("UPDATE dedupe_keys SET task = x'{}'", other.id.replace('-', ""));
+    rusqlite::Connection::open(setup.path("a2ad.db")).unwrap().execute_batch(&sql).unwrap();
+    let (is_whole, report) = verify(&setup).await;
+    assert!(!is_whole && report.contains("a deduplication record"), "{report}");
+
+    let server = setup.start().await;
+    assert_eq!(server.client().send(message).await.unwrap_err().code, Code::DataLoss);
+    assert_eq!(server.client().list(json!({})).await.unwrap().total_size, 2);
+    assert_eq!(server.client().run("pay 5").await.state(), TaskState::Completed);
+}
+
 #[tokio::test]
 async fn verify_names_a_note_of_an_unknown_kind() {
     let server = Daemon::start(&[]).await;

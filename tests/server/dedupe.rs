@@ -197,8 +197,10 @@ async fn an_answer_that_release_2_stored_with_its_context_in_the_key_is_still_a_
         key.update(piece);
     }
     let database = rusqlite::Connection::open(&path).unwrap();
-    let changed =
-        database.execute("UPDATE receipts SET key = ?1 WHERE after > 0", [&key.finalize()[..]]);
+    let changed = database.execute(
+        "UPDATE dedupe_keys SET key = ?1, checksum = NULL WHERE after > 0",
+        [&key.finalize()[..]],
+    );
     assert_eq!(changed.unwrap(), 1);
     for answer in [yes.clone(), Message { context_id: String::new(), ..yes }] {
         assert_eq!(server.client().run(answer).await.status, done.status);

@@ -3,6 +3,7 @@
 //! Each folder of `tests/formats/` holds one format's stores, as a killed server left them, and the
 //! tasks that it had shown by then. `UPDATE_SNAPSHOTS=1` records those that are missing.
 
+mod interrupted;
 mod second;
 
 use std::collections::BTreeMap;
@@ -21,6 +22,9 @@ use crate::replicas::Database;
 use crate::support::*;
 
 const FORMATS: [&str; 2] = ["1", "2"];
+
+/// The format that this build writes.
+const CURRENT_FORMAT: i32 = 3;
 
 const KEY: &str = "a-key-for-this-test";
 
@@ -68,7 +72,9 @@ async fn sqlite_stores_of_every_format_open_whole() {
             );
         }
         let setup = setup("sqlite:a2ad.db").file("a2ad.db", fs::read(store).unwrap());
+        let before = fs::read(setup.path("a2ad.db")).unwrap();
         assert!(crate::damage::verify(&setup).await.0);
+        assert!(fs::read(setup.path("a2ad.db")).unwrap() == before, "a check changed the store");
         check(setup, &shown).await;
     }
 }
@@ -86,16 +92,30 @@ async fn the_checksums_of_a_recorded_store_show_damage() {
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
-async fn a_kill_at_any_write_of_a_migration_leaves_a_store_that_opens_whole() {
-    let (store, shown) = (fs::read(file("1", "sqlite.bin")).unwrap(), file("1", "sqlite.json"));
+async fn a_kill_during_a_migration_from_format_1_leaves_a_store_that_opens_whole() {
+    assert_eq!(formats_after_kills("1").await, [1, 2, CURRENT_FORMAT]);
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_kill_during_a_migration_from_format_2_leaves_a_store_that_opens_whole() {
+    assert_eq!(formats_after_kills("2").await, [2, CURRENT_FORMAT]);
+}
+
+/// Kills a server at every fifth write of its start, checks each store that is left, and returns their
+/// formats. SQLite writes a page to its log in two steps, so an odd stride hits both.
+#[cfg(target_os = "linux")]
+async fn formats_after_kills(format: &str) -> Vec<i32> {
+    let store = fs::read(file(format, "sqlite.bin")).unwrap();
+    let shown = file(format, "sqlite.json");
     let library = kill_at_write_library();
 
     let mut formats = Vec::new();
-    // The last kill comes once the migration is committed.
-    while formats.last() != Some(&2) {
+    // The last kills come while the committed migration is copied from the log into the file.
+    while !formats.ends_with(&[CURRENT_FORMAT; 4]) {
         let setup = setup("sqlite:a2ad.db").file("a2ad.db", &store);
         let doomed = setup.clone().env("LD_PRELOAD", library.to_str().unwrap());
-        let doomed = doomed.env("KILL_AT_WRITE", &formats.len().to_string());
+        let doomed = doomed.env("KILL_AT_WRITE", &(formats.len() * 5).to_string());
         let exit = within("the kill", doomed.command(&["serve", "--listen", "0"]).output()).await;
         assert_eq!(exit.unwrap().status.signal(), Some(9));
 
@@ -110,7 +130,9 @@ async fn a_kill_at_any_write_of_a_migration_leaves_a_store_that_opens_whole() {
         );
         check(setup, &shown).await;
     }
-    assert!(formats.len() > 5, "{formats:?}");
+    assert!(formats.len() > 15, "{formats:?}");
+    formats.dedup();
+    formats
 }
 
 #[tokio::test]
@@ -185,11 +207,20 @@ async fn record(store: &str, shown: &Path) -> Setup {
     server.kill().await
 }
 
-async fn check(setup: Setup, shown: &Path) {
-    let shown: Shown = serde_json::from_slice(&fs::read(shown).unwrap()).unwrap();
+fn read_shown(path: &Path) -> Shown {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+/// Starts a server on a recorded store, with agents that report what they are given.
+async fn start(setup: Setup) -> Daemon {
     // By name only, so that the stored webhook's port, which may be anyone's by now, is not called.
     let args = ["--exec-json", REPORTING_AGENT, "--push-allow", "localhost"];
-    let server = second::with_planner(setup.args(&args), REPORTING_AGENT).start().await;
+    second::with_planner(setup.args(&args), REPORTING_AGENT).start().await
+}
+
+async fn check(setup: Setup, shown: &Path) {
+    let shown = read_shown(shown);
+    let server = start(setup).await;
     let client = alice(&server);
     if let Some(added) = &shown.since_format_2 {
         added.check(&server).await;
@@ -233,6 +264,8 @@ async fn check(setup: Setup, shown: &Path) {
     for expected in ["2", "3", "4", "5"] {
         assert_eq!(receiver.next().await.header("x-a2a-sequence"), Some(expected));
     }
+    let (is_whole, report) = crate::damage::verify(&server.setup).await;
+    assert!(is_whole, "{report}");
 }
 
 /// What `REPORTING_AGENT` was given.

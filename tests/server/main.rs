@@ -23,6 +23,7 @@ mod dedupe;
 mod durability;
 mod exec;
 mod exec_json;
+mod fairness;
 mod files;
 mod formats;
 mod identity;

@@ -2,6 +2,7 @@
 
 mod certificates;
 mod connecting;
+mod damage;
 mod database;
 mod load;
 mod outages;

@@ -45,7 +45,7 @@ async fn a_backlog_of_several_batches_stays_until_its_time_and_then_leaves_no_ro
     plain.dir = server.kill().await.dir;
     server = plain.start().await;
     let store = rusqlite::Connection::open(server.setup.path("a2ad.db")).unwrap();
-    for table in ["tasks", "events", "notes", "receipts"] {
+    for table in ["tasks", "events", "notes", "dedupe_keys", "turns"] {
         let count = format!("SELECT count(*) FROM {table}");
         let rows = || store.query_row(&count, [], |row| row.get::<_, i64>(0)).unwrap();
         eventually(table, async || (rows() == 0).then_some(())).await;

@@ -98,18 +98,29 @@ async fn a_conversation_stays_with_its_worker_while_that_has_room() {
     assert_eq!(second.turn().await.message.unwrap().text(), "three");
 }
 
-#[tokio::test]
-async fn the_card_is_that_of_the_latest_worker() {
-    let server = setup(&[]).start().await;
-    let name = async || {
-        let card = http().get(server.url("/.well-known/agent-card.json")).send().await.unwrap();
-        from_json::<AgentCard>(&card.bytes().await.unwrap()).unwrap().name
-    };
-    assert_eq!(name().await, "a2ad");
-    let card = Some(AgentCard { name: "Shout".into(), ..Default::default() });
+async fn card_name(server: &Daemon) -> String {
+    let card = http().get(server.url("/.well-known/agent-card.json")).send().await.unwrap();
+    from_json::<AgentCard>(&card.bytes().await.unwrap()).unwrap().name
+}
+
+async fn until_card_is_known(server: &Daemon) {
+    eventually("the new card", async || (card_name(server).await == "Shout").then_some(())).await;
+}
+
+async fn connect_with_card(server: &Daemon) -> Worker {
+    let default_input_modes = vec!["text/plain".into()];
+    let card = Some(AgentCard { name: "Shout".into(), default_input_modes, ..Default::default() });
     let hello = Hello { slots: 1, card, ..Default::default() };
-    let _worker = Worker::connect(server.client().channel(), "fleet-key", hello).await.unwrap();
-    eventually("the new card", async || (name().await == "Shout").then_some(())).await;
+    Worker::connect(server.client().channel(), "fleet-key", hello).await.unwrap()
+}
+
+#[tokio::test]
+async fn the_card_is_that_of_the_latest_worker_and_outlasts_a_restart() {
+    let server = setup(&[]).start().await;
+    assert_eq!(card_name(&server).await, "a2ad");
+    let _worker = connect_with_card(&server).await;
+    until_card_is_known(&server).await;
+    assert_eq!(card_name(&server.crash_and_restart().await).await, "Shout");
 }
 
 #[tokio::test]
@@ -183,11 +194,69 @@ async fn a_replica_whose_own_queue_never_empties_still_takes_the_turns_of_others
 #[tokio::test]
 #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
 async fn the_queue_depth_of_a_replica_without_workers_counts_only_turns() {
-    let (database, (_reserved, address)) = (Database::new().await, reserved_port());
+    let database = Database::new().await;
+    let (_reserved, address) = reserved_port();
     let server = setup(&["--store", &database.url, "--metrics-listen", &address]).start().await;
     caller(&server, "alice").start("hi").await;
-    let page = http().get(format!("http://{address}/metrics")).send().await.unwrap();
-    assert_has(&page.text().await.unwrap(), "a2ad_queue_depth{tenant=\"\"} 1\n");
+    eventually("the queue's depth", async || {
+        let page = http().get(format!("http://{address}/metrics")).send().await.unwrap();
+        page.text().await.unwrap().contains("a2ad_queue_depth{tenant=\"\"} 1\n").then_some(())
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn callers_take_turns_in_the_queue_of_a_replica_without_workers() {
+    let database = Database::new().await;
+    let setup = setup(&["--store", &database.url]);
+    let without = setup.start().await;
+    let with = setup.start().await;
+    let alice = caller(&without, "alice");
+    let mut queued = Vec::new();
+    for _ in 0..160 {
+        queued.push(alice.start("one of many").await.id);
+    }
+    let bobs = caller(&without, "bob").start("only one").await.id;
+    let mut worker = connect(&with, 1).await;
+    for expected in [&queued[0], &bobs, &queued[1], &queued[2]] {
+        let turn = worker.turn().await;
+        assert_eq!(&turn.task_id, expected);
+        worker.report(&turn, [finished()]);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn a_place_in_the_queue_is_free_again_once_another_replica_has_taken_its_turn() {
+    let database = Database::new().await;
+    let setup = setup(&["--store", &database.url, "--queue", "1"]);
+    let without = setup.start().await;
+    let with = setup.start().await;
+    let alice = caller(&without, "alice");
+    let mut worker = connect(&with, 1).await;
+    alice.start("first").await;
+    worker.turn().await;
+    eventually("a free place", async || alice.try_start("second").await.ok()).await;
+    assert_eq!(alice.try_start("third").await.unwrap_err().code, Code::ResourceExhausted);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn a_replica_without_workers_serves_and_enforces_the_last_known_card() {
+    let database = Database::new().await;
+    let setup = setup(&["--store", &database.url]);
+    let without = setup.start().await;
+    let with = setup.start().await;
+    let _worker = connect_with_card(&with).await;
+    until_card_is_known(&without).await;
+    with.kill().await;
+    for server in [without, setup.start().await] {
+        assert_eq!(card_name(&server).await, "Shout");
+        let mut data = Message::user("hi");
+        data.parts[0].media_type = "image/png".into();
+        assert_has(&caller(&server, "alice").try_start(data).await.unwrap_err().message, "text/plain");
+    }
 }
 
 #[tokio::test]

@@ -16,6 +16,19 @@ app.kubernetes.io/name: a2ad-worker
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{- define "a2ad.format" -}}
+{{ index .Chart.Annotations "a2ad/format" }}
+{{- end }}
+
+{{/* This is empty unless the old replicas must stop first. Earlier charts did not record their format. */}}
+{{- define "a2ad.stopsOldReplicasFirst" -}}
+{{- $running := lookup "apps/v1" "Deployment" .Release.Namespace .Release.Name -}}
+{{- $format := dig "metadata" "annotations" "a2ad/format" "" $running -}}
+{{- if or .Values.stopOldReplicasFirst (and $running (ne $format (include "a2ad.format" .))) -}}
+true
+{{- end -}}
+{{- end }}
+
 {{- define "a2ad.image" -}}
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}

@@ -5,12 +5,20 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "a2ad.metadata" . | nindent 2 }}
+  annotations:
+    a2ad/format: {{ include "a2ad.format" . | quote }}
 spec:
   replicas: {{ .Values.replicas }}
   strategy:
+    {{- if include "a2ad.stopsOldReplicasFirst" . }}
+    # A new replica waits for the old ones' leases to end, so a rolling update would never begin.
+    type: Recreate
+    {{- else }}
+    type: RollingUpdate
     rollingUpdate:
       maxUnavailable: 0
       maxSurge: 1
+    {{- end }}
   selector:
     matchLabels:
       {{- include "a2ad.selector" . | nindent 6 }}

@@ -78,8 +78,8 @@ pub(super) async fn page(visit: &Visit<'_>) -> Result<Response> {
 
 /// An agent that is slow to describe itself can still be tried.
 async fn card(visit: &Visit<'_>, agent: &str) -> Option<Arc<AgentCard>> {
-    let tenant = visit.admin.service().tenants.load().get(agent)?.clone();
-    tokio::time::timeout(CARD_TIMEOUT, tenant.description()).await.ok()?.ok()
+    let agent = visit.admin.service().replica.agents.served(agent)?;
+    tokio::time::timeout(CARD_TIMEOUT, agent.description.card()).await.ok()?.ok()
 }
 
 fn describe(card: &AgentCard) -> Markup {

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::remote::Remote;
 use crate::proto::{SendMessageConfiguration, SendMessageRequest};
-use crate::service::SEQUENCE_EXTENSION;
+use crate::runtime::SEQUENCE_EXTENSION;
 use crate::{BoxError, Incoming};
 
 /// The key in a conversation's memory under which the upstream's id for it is kept.

@@ -21,7 +21,7 @@ use tracing::Instrument;
 use super::pool::{Membership, Pool};
 use crate::error::Error;
 use crate::proto::worker::{FromServer, FromWorker, Report, Welcome};
-use crate::transport::{NewWorker, Revoked};
+use crate::runtime::{NewWorker, Revoked};
 
 /// A worker is not read from while this many bytes of its reports wait for their turns.
 const BACKLOG_BYTES: usize = 4 << 20;
@@ -91,7 +91,7 @@ pub(super) fn open(
         server_version: env!("CARGO_PKG_VERSION").into(),
     };
     let welcome = FromServer { welcome: Some(welcome), ..Default::default() };
-    let tenant = &*context.tenant;
+    let tenant = &*context.agent;
     let name = &*worker.name;
     let span = tracing::info_span!(parent: None, "worker", tenant, name);
     span.in_scope(|| tracing::info!(slots = hello.slots, "a worker has connected"));

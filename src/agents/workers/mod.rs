@@ -22,7 +22,7 @@ use pool::Pool;
 
 use crate::proto::AgentCard;
 use crate::proto::worker::{self, FromServer};
-use crate::transport::{HostContext, LocalControl, NewWorker, Revoked, WorkerHost, WorkerStatus};
+use crate::runtime::{HostContext, LocalControl, NewWorker, Revoked, WorkerHost, WorkerStatus};
 use crate::{Abandoned, Agent, AgentConfig, AgentResult, BoxError, SetupError, Turn};
 
 /// An agent whose turns are run by workers, which speak the protocol in `proto/worker.proto`.

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, mpsc};
 use super::connection::{Received, Worker};
 use crate::Incoming;
 use crate::proto::AgentCard;
-use crate::transport::{HostContext, WorkerStatus};
+use crate::runtime::{HostContext, WorkerStatus};
 
 /// The workers of at least this many recent conversations are remembered, and of at most twice as many.
 const REMEMBERED_CONTEXTS: usize = 50_000;
@@ -153,7 +153,7 @@ impl Pool {
         let slots = state.members.iter().map(Member::capacity).sum();
         let revoked = state.members.iter().filter(|it| it.is_revoked);
         self.context.capacity.resize_withholding(slots, revoked.map(|it| it.lenders).sum());
-        gauge!("a2ad_workers", "tenant" => self.context.tenant.clone())
+        gauge!("a2ad_workers", "tenant" => self.context.agent.clone())
             .set(state.members.len() as f64);
     }
 }

@@ -26,7 +26,7 @@ use crate::SetupError;
 use crate::agents::process_group::{ProcessGroup, TERM_TIMEOUT, describe};
 use crate::agents::process_log::for_each_line;
 use crate::basics::backoff::Backoff;
-use crate::transport::LocalControl;
+use crate::runtime::LocalControl;
 
 /// How long a start or a reload waits for its workers to connect. Frameworks are slow to import.
 const START_WAIT: Duration = Duration::from_secs(30);
@@ -45,7 +45,7 @@ pub(super) async fn start(
 ) -> Result<JoinSet<()>, SetupError> {
     let mut supervisors = JoinSet::new();
     let mut first_runs = Vec::new();
-    let tenant = &*pool.context.tenant;
+    let tenant = &*pool.context.agent;
     if processes == 0 {
         tracing::info!(tenant, "messages will wait until a worker connects");
     }
@@ -128,7 +128,7 @@ impl Supervisor {
         let variables = [
             ("A2AD_URL", &*url),
             ("A2AD_KEY", &key),
-            ("A2AD_AGENT", &context.tenant),
+            ("A2AD_AGENT", &context.agent),
             ("A2AD_LOCAL_WORKER", "1"),
         ];
         let (mut group, mut child) = ProcessGroup::spawn(

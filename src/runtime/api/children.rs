@@ -72,10 +72,10 @@ impl TaskHandle {
     /// Whether a child waits for a slot of this task's own agent. It is false while the store is down.
     pub(crate) async fn has_child_queued_at_own_agent(&self) -> bool {
         let turn = &self.attempt.turn;
-        let children = turn.runner.reader.store.children(turn.writer.id).await.unwrap_or_default();
-        children
-            .iter()
-            .any(|(_, it)| it.scope == turn.writer.scope && it.at.state == TaskState::Submitted)
+        let children =
+            turn.replica().reader.store.children(turn.writer.id).await.unwrap_or_default();
+        let mut heads = children.iter().flat_map(|child| &child.head);
+        heads.any(|it| it.scope == turn.writer.scope && it.at.state == TaskState::Submitted)
     }
 
     /// Ends the turn, and parks the task. It stays working for its clients, and holds no slot or memory.

@@ -116,8 +116,8 @@ impl TaskHandle {
     /// Gives up this attempt, because work that it relied on was lost. The turn runs again if it has
     /// [attempts left](crate::AgentConfig::max_attempts), and otherwise fails with this reason.
     pub fn cut_short(self, reason: impl Into<String>) -> Outcome {
-        let max_attempts = self.0.attempt.turn.runner.rules.max_attempts;
-        let _ = self.0.write(Input::CutShort { reason: reason.into(), max_attempts });
+        let rerun = self.0.attempt.turn.rerun(true);
+        let _ = self.0.write(Input::CutShort { reason: reason.into(), rerun });
         Outcome(Ending::Written)
     }
 

@@ -69,7 +69,7 @@ impl Incoming {
 
     /// The name that this agent is served under; empty for the default agent.
     pub fn tenant(&self) -> &str {
-        &self.attempt.turn.writer.scope.tenant
+        &self.attempt.turn.writer.scope.agent
     }
 
     /// The id that the task has, or will have if the message is accepted.
@@ -150,7 +150,7 @@ impl Incoming {
 
     /// The most bytes that one message, artifact update, checkpoint or memory may have.
     pub fn size_limit(&self) -> usize {
-        self.attempt.turn.runner.size_limit
+        self.attempt.turn.replica().reader.event_size_limit
     }
 
     /// Completes when the turn is over, and says why.
@@ -182,7 +182,7 @@ impl Incoming {
 
     /// A token that is canceled once the server has been told to stop.
     pub(crate) fn server_stopping(&self) -> CancellationToken {
-        self.attempt.turn.runner.turns.stopping.clone()
+        self.attempt.turn.replica().shutdown.stopping.clone()
     }
 
     /// The id of the first artifact that earlier turns or attempts left.
@@ -196,7 +196,7 @@ impl Incoming {
     }
 
     pub(super) fn reader(&self) -> &LogReader {
-        &self.attempt.turn.runner.reader
+        &self.attempt.turn.replica().reader
     }
 }
 

@@ -37,14 +37,14 @@ impl Incoming {
 
     /// What [`task`](Self::task) would be if the agent [read the past](crate::Agent::reads_past).
     pub(crate) async fn task_with_past(&self) -> Result<Option<Task>, BoxError> {
-        let view = self.attempt.turn.runner.rules.input();
+        let view = self.attempt.turn.agent.rules.input();
         Ok(self.tasks(&Vec::from_iter(self.task().map(|it| &*it.id)), &view).await?.pop())
     }
 
     /// The task as it was just before the turn's message, with as much of its past as agents are
     /// given, or with none.
     pub(crate) async fn task_before_message(&self, with_past: bool) -> Result<Option<Task>> {
-        let view = if with_past { self.attempt.turn.runner.rules.input() } else { View::BRIEF };
+        let view = if with_past { self.attempt.turn.agent.rules.input() } else { View::BRIEF };
         self.view_before_message(&view).await
     }
 

@@ -40,7 +40,8 @@ impl Turn {
 
     /// Gives the turn back without using up its attempt, since nothing has begun to run it.
     pub(crate) fn requeue(self) -> Outcome {
-        let _ = self.0.write(Input::Requeue);
+        let awaits_worker = self.0.attempt.turn.rerun(true).awaits_worker;
+        let _ = self.0.write(Input::Requeue { awaits_worker });
         Outcome(Ending::Written)
     }
 

@@ -12,12 +12,14 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::queue::SMALL_WRITE;
-use super::{LogWriter, NewChild, TaskWriter, WriteId};
+use super::commit_queue::SMALL_WRITE;
+use super::{NewChild, TaskWriter, WriteId};
 use crate::basics::backoff::Backoff;
 use crate::basics::supervise::catch_panic;
 use crate::error::Error;
 use crate::proto::TaskState;
+use crate::runtime::Replica;
+use crate::runtime::queue::{self, Place};
 use crate::store::{Batch, Note, Row, StoreError, StoreResult, Subject, Write};
 use crate::task::{Event, Run, StopReason};
 
@@ -37,6 +39,7 @@ struct InFlight {
     id: WriteId,
     run: Run,
     children: Vec<InFlight>,
+    place: Option<Place>,
 }
 
 impl InFlight {
@@ -52,9 +55,8 @@ impl InFlight {
         let (child_writes, children) = pending.children.into_iter().filter_map(take_child).unzip();
         let first = head.at.seq + 1 - pending.events.len() as i64;
         let run = Run { first, events: pending.events };
-        let has_next_turn = head.owner.is_some() || pending.wait.is_some();
         let note = |note, content: Vec<u8>| Subject::Note(head.id, note).with_checksum(&content);
-        let request = pending.request.filter(|_| has_next_turn);
+        let request = pending.request.filter(|_| head.turn.is_some());
         let memory = Subject::Memory(&head.scope, &head.context_id);
         let write = Write {
             rows: rows(head.id, &run, pending.bytes),
@@ -69,7 +71,7 @@ impl InFlight {
             head,
             base,
         };
-        Some((write, Self { writer: Some(writer), id, run, children }))
+        Some((write, Self { writer: Some(writer), id, run, children, place: pending.place }))
     }
 
     /// This write, and then those of its children.
@@ -79,8 +81,12 @@ impl InFlight {
     }
 
     fn abort(mut self, reason: StopReason) -> Option<Arc<TaskWriter>> {
-        self.children.drain(..).for_each(|child| drop(child.abort(reason)));
-        self.writer.take().inspect(|writer| writer.abort(reason))
+        for child in self.children.drain(..) {
+            child.abort(reason);
+        }
+        let writer = self.writer.take()?;
+        writer.abort(reason);
+        Some(writer)
     }
 }
 
@@ -92,40 +98,48 @@ impl Drop for InFlight {
     }
 }
 
-impl LogWriter {
-    /// Commits until `stop`, and then until nothing is queued. A batch that a reachable store
-    /// refuses for longer than `retry_limit` is dropped, so that it cannot block all others.
-    pub(crate) async fn run(self: Arc<Self>, retry_limit: Duration, stop: CancellationToken) {
+#[derive(Clone)]
+pub(crate) struct CommitLoop {
+    pub(crate) replica: Arc<Replica>,
+    /// A batch that a reachable store refuses for this long is dropped, so that it cannot block all others.
+    pub(crate) retry_limit: Duration,
+}
+
+impl CommitLoop {
+    /// Commits until `stop`, and then until nothing is queued.
+    pub(crate) async fn run(self, stop: CancellationToken) {
         loop {
             tokio::select! {
                 biased;
-                () = self.queue.filled() => {}
+                () = self.replica.writer.queue.filled() => {}
                 () = stop.cancelled() => return,
-                () = self.probe_until_writable(), if !self.health().0.borrow().writable => continue,
+                () = self.probe_until_writable(), if !self.replica.health().0.borrow().writable => continue,
             }
-            if self.store.commit_blocks() {
-                let log = self.clone();
+            if self.replica.store.commit_blocks() {
+                let commits = self.clone();
                 on_own_thread(async move {
-                    while log.queue.fills_within(LINGER) {
-                        log.commit_queued(retry_limit).await;
+                    while commits.replica.writer.queue.fills_within(LINGER) {
+                        commits.commit_queued().await;
                     }
                 })
                 .await;
             } else {
-                self.commit_queued(retry_limit).await;
+                self.commit_queued().await;
             }
         }
     }
 
-    async fn commit_queued(&self, retry_limit: Duration) {
+    async fn commit_queued(&self) {
         while let Some(batch) = self.next_batch() {
             let mut batches = vec![batch];
             while let Some((mut batch, mut in_flight)) = batches.pop() {
-                match self.commit(&batch, retry_limit).await {
+                match self.commit(&batch).await {
                     Ok(lost) => self.finish(&batch, in_flight, &lost).await,
                     Err(cause) if !cause.is_permanent() => {
-                        in_flight.into_iter().for_each(|it| drop(it.abort(StopReason::Superseded)));
-                        self.request_rescan();
+                        for write in in_flight {
+                            write.abort(StopReason::Superseded);
+                        }
+                        self.replica.request_rescan();
                     }
                     // One task's damaged data must not fail the others, so each is tried alone.
                     Err(_) if batch.writes.len() + batch.cursors.len().min(1) > 1 => {
@@ -148,7 +162,7 @@ impl LogWriter {
         let mut bytes = 0;
         // The queue is taken at once, since a writer that writes meanwhile joins it again, and a
         // batch may hold only one write for each task.
-        let (mut writers, cursors) = self.queue.take();
+        let (mut writers, cursors) = self.replica.writer.queue.take();
         let mut deferred = VecDeque::new();
         while writes.len() < BATCH_TASKS
             && let Some(writer) = writers.pop_front()
@@ -162,16 +176,16 @@ impl LogWriter {
             in_flight.push(taken);
         }
         deferred.append(&mut writers);
-        self.queue.put_back(deferred);
+        self.replica.writer.queue.put_back(deferred);
         (writes.len() + cursors.len() > 0).then_some((Batch { writes, cursors }, in_flight))
     }
 
     /// Commits a batch through transient errors, and returns the tasks whose writes lost a race.
-    async fn commit(&self, batch: &Batch, retry_limit: Duration) -> StoreResult<Vec<Uuid>> {
+    async fn commit(&self, batch: &Batch) -> StoreResult<Vec<Uuid>> {
         let started = Instant::now();
         let mut retrying = None;
         loop {
-            let cause = match catch_panic(self.store.commit(batch)).await {
+            let cause = match catch_panic(self.replica.store.commit(batch)).await {
                 Ok(Ok(lost)) => {
                     histogram!("a2ad_commit_seconds").record(started.elapsed());
                     histogram!("a2ad_commit_batch_size").record(batch.writes.len() as f64);
@@ -186,12 +200,12 @@ impl LogWriter {
                 retrying = Some((Instant::now(), Backoff::short()));
                 continue;
             };
-            if self.health().set_writable(false) {
+            if self.replica.health().set_writable(false) {
                 tracing::error!(%cause, "the store refuses writes");
             }
-            if self.health().check_reachable().is_err() {
+            if self.replica.health().check_reachable().is_err() {
                 *since = Instant::now();
-            } else if since.elapsed() > retry_limit {
+            } else if since.elapsed() > self.retry_limit {
                 tracing::error!(%cause, tasks = batch.writes.len(), "giving up on a commit");
                 return Err(cause);
             }
@@ -205,32 +219,28 @@ impl LogWriter {
             self.mark_writable();
         }
         let mut losers = Vec::new();
-        let writes = || batch.writes.iter().flat_map(Write::with_children);
+        let writes = batch.writes.iter().flat_map(Write::with_children);
         let in_flight = in_flight.into_iter().flat_map(InFlight::with_children);
-        for (write, mut in_flight) in writes().zip(in_flight) {
+        for (write, mut in_flight) in writes.zip(in_flight) {
             if lost.contains(&write.head.id) {
                 losers.push((write.head.id, in_flight));
                 continue;
             }
             if let Some(webhook) = &write.webhook {
-                let permit = self.webhook_quota.force(&write.head.scope.caller);
-                self.start_webhook(webhook.key.clone(), Some(permit));
+                let permit = self.replica.webhook_quota.force(&write.head.scope.caller);
+                self.replica.start_webhook(webhook.key.clone(), Some(permit));
             }
+            queue::after_commit(&self.replica, write, in_flight.place.take());
             // The writer is told first, so that a client who sees a question can answer it at once.
             if let Some(writer) = in_flight.writer.take() {
                 writer.confirm(in_flight.id);
             }
             if !in_flight.run.events.is_empty() {
-                self.followers.publish(write.head.id, std::mem::take(&mut in_flight.run));
+                self.replica.followers.publish(write.head.id, std::mem::take(&mut in_flight.run));
             }
         }
-        if writes().any(|write| write.wait.is_some()) {
-            self.parked.notify_one();
-        } else if writes().any(|it| it.settled_change_from().is_some() || !it.children.is_empty()) {
-            self.settled.notify_one();
-        }
         // An agent is told whether its write lost to a cancel on another replica.
-        let canceled = match self.store.shared().filter(|_| !lost.is_empty()) {
+        let canceled = match self.replica.store.shared().filter(|_| !lost.is_empty()) {
             Some(shared) => shared.canceled_among(lost).await.unwrap_or_default(),
             None => Vec::new(),
         };
@@ -253,32 +263,33 @@ impl LogWriter {
     ) {
         head.at.state = TaskState::Failed;
         head.at.seq += 1;
-        head.owner = None;
-        self.followers.fail(head.id, Error::damaged(cause));
-        let failed = self.store.commit(&Write::of_head(head, base).into()).await;
-        let failed =
-            failed.inspect_err(|cause| tracing::error!(%cause, "cannot fail a damaged task"));
+        head.turn = None;
+        self.replica.followers.fail(head.id, Error::damaged(cause));
+        let failed = self.replica.store.commit(&Write::of_head(head, base).into()).await;
+        if let Err(cause) = &failed {
+            tracing::error!(%cause, "cannot fail a damaged task");
+        }
         let writer = in_flight.abort(StopReason::Failed);
         // If not even the head can be written, the aborted writer stays, so that nothing retries.
         if base.is_some()
             && failed.is_err_and(|cause| cause.is_permanent())
             && let Some(writer) = writer
         {
-            self.register(&writer);
+            self.replica.writer.register(&writer);
         }
     }
 
     /// No message is accepted while the store refuses writes, so only a probe can see it recover.
     async fn probe_until_writable(&self) {
         let mut backoff = Backoff::short();
-        while self.store.probe_write().await.is_err() {
+        while self.replica.store.probe_write().await.is_err() {
             backoff.wait().await;
         }
         self.mark_writable();
     }
 
     fn mark_writable(&self) {
-        if self.health().set_writable(true) {
+        if self.replica.health().set_writable(true) {
             tracing::info!("the store takes writes again");
         }
     }
@@ -303,7 +314,7 @@ fn rows(task: Uuid, run: &Run, bytes: usize) -> Vec<Row> {
     let row = |events: &[Event]| {
         let body = Subject::Log(task).with_checksum(&Run::encode_slice(next, events));
         next += events.len() as i64;
-        Row { seq: next - 1, only_artifacts: events.iter().all(Event::is_artifact), body }
+        Row { seq: next - 1, only_chunks: events.iter().all(Event::is_artifact), body }
     };
     run.events.chunk_by(together).map(row).collect()
 }

@@ -142,7 +142,7 @@ impl Followers {
     }
 
     /// Ends every follower with an error.
-    pub(super) fn close(&self) {
+    pub(in crate::runtime) fn close(&self) {
         self.closed.cancel();
         self.feeds.lock().take();
     }

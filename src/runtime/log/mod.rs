@@ -1,18 +1,19 @@
-//! The tasks' logs, in three parts: the [`LogWriter`] commits events, the [`LogReader`] reads them
+//! The tasks' logs, in three parts: the [`LogWriter`] takes events to the [`CommitLoop`], the [`LogReader`] reads them
 //! back, and [`Followers`] are told of new ones.
 
 mod commit;
+mod commit_queue;
 mod download;
 mod follower;
 mod followers;
 mod pending;
-mod queue;
 mod reader;
 mod stop;
 mod task_writer;
 mod tasks;
 mod writer;
 
+pub(crate) use commit::CommitLoop;
 pub(crate) use download::{Download, Selection};
 pub(crate) use follower::Follower;
 pub(crate) use followers::Followers;
@@ -21,4 +22,4 @@ pub(crate) use reader::{COPIES_IN_A_TURN, DAMAGED, LogReader, parse_task_id};
 pub(crate) use stop::StopSignal;
 pub(crate) use task_writer::{Refused, TaskWriter, WriteId};
 pub(crate) use tasks::Read;
-pub(crate) use writer::{DueWebhook, LogWriter, clock};
+pub(crate) use writer::LogWriter;

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::TaskWriter;
-use crate::store::{ChildLink, DedupeKey, StoredWait, Webhook};
-use crate::task::{Event, StopReason, TurnRequest};
+use crate::runtime::queue::Place;
+use crate::store::{ChildLink, DedupeKey, Webhook};
+use crate::task::{Event, StopReason, TurnRequest, WaitChange};
 
 /// What the next commit stores beside the head.
 #[derive(Default)]
@@ -18,17 +19,20 @@ pub(super) struct Pending {
     pub(super) dedupe_key: Option<DedupeKey>,
     pub(super) freed_key: Option<Vec<u8>>,
     pub(super) webhook: Option<Webhook>,
-    pub(super) wait: Option<StoredWait>,
+    pub(super) wait: Option<WaitChange>,
     pub(super) children: Vec<NewChild>,
+    pub(super) place: Option<Place>,
     pub(super) bytes: usize,
 }
 
-/// What an agent wants stored together with an input.
+/// What goes into the same commit as an input.
 #[derive(Default)]
 pub(crate) struct Staged {
     pub(crate) checkpoint: Option<Vec<u8>>,
     pub(crate) memory: Option<Vec<u8>>,
     pub(crate) child: Option<Box<NewChild>>,
+    /// A message's place in the queue, which is given back if the write is lost.
+    pub(in crate::runtime) place: Option<Place>,
 }
 
 /// A child whose first write goes into its parent's commit. If this is dropped before that, the child
@@ -40,7 +44,7 @@ pub(crate) struct NewChild {
 
 impl NewChild {
     pub(crate) fn new(link: ChildLink, writer: Arc<TaskWriter>) -> Self {
-        writer.cork(true);
+        writer.hold_back(true);
         Self { id: writer.id, unsent: Some((link, writer)) }
     }
 

@@ -4,7 +4,6 @@ use std::sync::{Arc, OnceLock};
 
 use tokio_util::sync::CancellationToken;
 
-use super::LogWriter;
 use crate::task::StopReason;
 
 /// Tells one turn that it can write no more, and why.
@@ -12,8 +11,8 @@ use crate::task::StopReason;
 pub(crate) struct StopSignal(Arc<(CancellationToken, OnceLock<StopReason>)>);
 
 impl StopSignal {
-    pub(super) fn new(log: &LogWriter) -> Self {
-        Self(Arc::new((log.halt.child_token(), OnceLock::new())))
+    pub(super) fn new(halt: &CancellationToken) -> Self {
+        Self(Arc::new((halt.child_token(), OnceLock::new())))
     }
 
     pub(super) fn stop(&self, reason: StopReason) {

@@ -7,12 +7,14 @@ use prost::Message as _;
 use tokio::sync::Notify;
 use uuid::Uuid;
 
+use super::commit_queue::SMALL_WRITE;
 use super::pending::Pending;
-use super::queue::SMALL_WRITE;
-use super::{LogWriter, Staged, StopSignal, clock};
+use super::{Staged, StopSignal};
 use crate::error::Error;
+use crate::runtime::Replica;
+use crate::runtime::clock::clock_after;
 use crate::store::{
-    Base, DedupeKey, Head, Replica, Scope, StoredWait, Subject, Version, Webhook, WebhookKey,
+    Base, DedupeKey, Head, Scope, StoredTurn, Subject, Version, Webhook, WebhookKey,
 };
 use crate::task::*;
 
@@ -21,7 +23,7 @@ use crate::task::*;
 const PENDING_LIMIT: usize = 1 << 20;
 
 pub(crate) struct TaskWriter {
-    pub(super) log: Arc<LogWriter>,
+    pub(crate) replica: Arc<Replica>,
     pub(crate) id: Uuid,
     pub(crate) scope: Scope,
     /// Gets a permit once no client is waiting for the agent to decide on a first message.
@@ -38,6 +40,8 @@ pub(crate) struct PendingTask {
     /// The count in the stored head, which outlasts the turn.
     pub(crate) attempts: u32,
     pub(crate) stop: StopSignal,
+    /// The turn's due time, which is its place in the queue unless it is parked.
+    due: Option<i64>,
     /// The head that the next commit replaces. It is `None` until the task is first stored.
     base: Option<Base>,
     pending: Option<Pending>,
@@ -45,7 +49,7 @@ pub(crate) struct PendingTask {
     counted_bytes: usize,
     last_write: WriteId,
     last_committed: WriteId,
-    corked: bool,
+    is_held_back: bool,
     in_queue: bool,
     aborted: bool,
 }
@@ -64,42 +68,50 @@ pub(crate) enum Refused {
 impl TaskWriter {
     /// A writer for a first message, which may become a task.
     pub(crate) fn new(
-        log: &Arc<LogWriter>,
+        replica: &Arc<Replica>,
         id: Uuid,
         scope: Scope,
         context_id: String,
     ) -> Arc<Self> {
         let at = Position::default();
         let version = Version::random();
-        let head = Head { id, scope, context_id, at, attempt: 0, owner: None, version };
-        Self::at(log, head, TurnState::New, None)
+        let head = Head { id, scope, context_id, at, attempts: 0, turn: None, version };
+        Self::at(replica, head, TurnState::New, None)
     }
 
     /// A writer for a stored task. Its first commit loses if `head` is no longer current.
-    pub(crate) fn continuing(log: &Arc<LogWriter>, head: Head) -> Arc<Self> {
-        let turn = TurnState::stored(head.at, head.attempt.unsigned_abs(), head.owner.is_some());
-        let base = Base { version: head.version, state: head.at.state };
-        Self::at(log, head, turn, Some(base))
+    pub(crate) fn continuing(replica: &Arc<Replica>, head: Head) -> Arc<Self> {
+        let phase = head.turn.map(|turn| turn.phase);
+        let turn = TurnState::stored(head.at, phase, head.attempts, head.owner().is_some());
+        let base = Base::of(&head);
+        Self::at(replica, head, turn, Some(base))
     }
 
-    fn at(log: &Arc<LogWriter>, head: Head, turn: TurnState, base: Option<Base>) -> Arc<Self> {
-        let Head { id, scope, context_id, at, attempt, .. } = head;
+    /// The task's active writer, or else a new one whose writes lose if `head` is stale.
+    pub(crate) fn for_task(replica: &Arc<Replica>, head: Head) -> Arc<Self> {
+        replica.writer.active(head.id).unwrap_or_else(|| Self::continuing(replica, head))
+    }
+
+    fn at(replica: &Arc<Replica>, head: Head, turn: TurnState, base: Option<Base>) -> Arc<Self> {
+        let due = head.turn.and_then(|turn| turn.due);
+        let Head { id, scope, context_id, at, attempts, .. } = head;
         let task = Mutex::new(PendingTask {
             turn,
-            progress: Progress::new(id.to_string(), context_id, at, log.task_size_limit),
-            attempts: attempt.unsigned_abs(),
-            stop: StopSignal::new(log),
+            progress: Progress::new(id.to_string(), context_id, at, replica.writer.task_size_limit),
+            attempts,
+            stop: StopSignal::new(&replica.shutdown.halt),
+            due,
             base,
             pending: None,
             counted_bytes: 0,
             last_write: WriteId(0),
             last_committed: WriteId(0),
-            corked: false,
+            is_held_back: false,
             in_queue: false,
             aborted: false,
         });
         Arc::new(Self {
-            log: log.clone(),
+            replica: replica.clone(),
             id,
             scope,
             client_left: Notify::new(),
@@ -119,7 +131,7 @@ impl TaskWriter {
         self: &Arc<Self>,
         from: Option<&StopSignal>,
         input: Input,
-        Staged { checkpoint, memory, child }: Staged,
+        Staged { checkpoint, memory, child, place }: Staged,
     ) -> Result<(WriteId, bool), Refused> {
         let mut task = self.task.lock();
         if from.is_some_and(|turn| turn.reason().is_some()) {
@@ -133,9 +145,12 @@ impl TaskWriter {
             task.write(memory.len()).memory.replace(memory);
         }
         if let Some(child) = child {
-            let writer = child.writer().filter(|writer| self.log.register(writer));
+            let writer = child.writer().filter(|writer| self.replica.writer.register(writer));
             let bytes = writer.and_then(|it| it.read(|it| Some(it.pending.as_ref()?.bytes)));
             task.write(bytes.unwrap_or_default()).children.push(*child);
+        }
+        if place.is_some() {
+            task.write(0).place = place;
         }
         self.enqueue(&mut task);
         Ok((task.last_write, abandoned))
@@ -150,8 +165,11 @@ impl TaskWriter {
             match effect {
                 Effect::Append(change) => {
                     // A chunk carries no time, and reading the clock would be much of its cost.
-                    let now =
-                        if matches!(change, Change::Artifact(_)) { 0 } else { self.log.now() };
+                    let now = if matches!(change, Change::Artifact(_)) {
+                        0
+                    } else {
+                        self.replica.stamps.next()
+                    };
                     let size = task.progress.at.size;
                     let event = task.progress.advance(change, now).map_err(Refused::Invalid)?;
                     task.write((task.progress.at.size - size) as usize).events.push(event);
@@ -163,14 +181,15 @@ impl TaskWriter {
                     let body = Subject::Webhook(self.id).with_checksum(&config.encode_to_vec());
                     let id = config.config.id;
                     let key = WebhookKey { task: self.id, id, version: Version::random() };
-                    let owner = Some(self.log.store.replica());
+                    let owner = Some(self.replica.store.replica());
                     task.write(0).webhook = Some(Webhook { key, body, cursor: at.seq, owner });
                 }
                 Effect::StoreRequest(request) => {
                     if task.turn != TurnState::New {
-                        task.stop = StopSignal::new(&self.log);
+                        task.stop = StopSignal::new(&self.replica.shutdown.halt);
                         task.progress.diagnostics = Vec::new();
                     }
+                    task.due = Some(self.replica.stamps.next());
                     let pending = task.write(request.encoded_len());
                     pending.dedupe_key = request.dedupe_key.clone().map(|key| DedupeKey {
                         key,
@@ -183,15 +202,18 @@ impl TaskWriter {
                 Effect::ForgetMessage(request) => {
                     task.write(0).freed_key.clone_from(&request.dedupe_key);
                 }
-                Effect::Park(request, Wait { children, time }) => {
-                    let micros = time.map(|it| i64::try_from(it.as_micros()).unwrap_or(i64::MAX));
-                    let until = micros.map(|micros| clock().saturating_add(micros));
+                Effect::StoreWakeRequest(request) => {
                     let pending = task.write(request.encoded_len());
-                    pending.wait = Some(StoredWait { children, until });
                     pending.request = Some(request);
                 }
+                Effect::ChangeWait(change) => {
+                    if let WaitChange::Begin { awaited, .. } = change {
+                        task.due = awaited.until;
+                    }
+                    task.write(0).wait = Some(change);
+                }
+                Effect::Delay(pause) => task.due = Some(clock_after(pause)),
                 Effect::Stop(reason) => task.stop.stop(reason),
-                Effect::UncountAttempt => task.attempts = task.attempts.saturating_sub(1),
                 Effect::LogFailure(reason) => tracing::warn!(reason, "the task failed"),
                 Effect::LogEnding(how) => {
                     let context = &*task.progress.context_id;
@@ -201,8 +223,7 @@ impl TaskWriter {
                 Effect::Abandon => abandoned = true,
             }
         }
-        // The head stores the attempts, and whether the task has an owner.
-        if turn.attempts() != task.turn.attempts() {
+        if turn.record() != task.turn.record() {
             task.attempts = turn.attempts().unwrap_or(task.attempts);
             task.write(0);
         }
@@ -230,17 +251,17 @@ impl TaskWriter {
         self.task.lock().progress.file_ids.insert(artifact_id);
     }
 
-    /// Holds writes back while `corked`, so that a quick task takes only one commit.
-    pub(crate) fn cork(self: &Arc<Self>, corked: bool) {
+    /// Holds writes back or lets them go, so that a quick task takes only one commit.
+    pub(crate) fn hold_back(self: &Arc<Self>, is_held_back: bool) {
         let mut task = self.task.lock();
-        task.corked = corked;
+        task.is_held_back = is_held_back;
         self.enqueue(&mut task);
     }
 
     /// Queues an empty write, which loses and so stops the turn if another replica has the task.
     pub(crate) fn verify_ownership(self: &Arc<Self>) {
         let mut task = self.task.lock();
-        if task.turn.attempts().is_some() {
+        if task.turn.is_owned() {
             task.write(0);
             self.enqueue(&mut task);
         }
@@ -255,12 +276,15 @@ impl TaskWriter {
     }
 
     fn enqueue(self: &Arc<Self>, task: &mut PendingTask) {
-        let Some(pending) = task.pending.as_mut().filter(|_| !task.corked) else { return };
-        self.log
+        let Some(pending) = task.pending.as_mut().filter(|_| !task.is_held_back) else { return };
+        self.replica
+            .writer
             .queue
             .grow(pending.bytes - std::mem::replace(&mut task.counted_bytes, pending.bytes));
         let was_in_queue = std::mem::replace(&mut task.in_queue, true);
-        if !(was_in_queue || (self.log.register(self) && self.log.queue.push(self))) {
+        if !(was_in_queue
+            || (self.replica.writer.register(self) && self.replica.writer.queue.push(self)))
+        {
             self.abort_locked(task, StopReason::Superseded);
         }
     }
@@ -278,7 +302,8 @@ impl TaskWriter {
     /// Waits while too much is queued, for this task or for all.
     pub(crate) async fn wait_for_room(&self) {
         let fits = |it: &Pending| {
-            it.bytes < if self.log.queue.is_crowded() { SMALL_WRITE } else { PENDING_LIMIT }
+            it.bytes
+                < if self.replica.writer.queue.is_crowded() { SMALL_WRITE } else { PENDING_LIMIT }
         };
         let has_room = |task: &PendingTask| task.pending.as_ref().is_none_or(fits);
         if !self.read(has_room) {
@@ -304,23 +329,24 @@ impl TaskWriter {
     pub(super) fn take(&self) -> Option<(Head, Option<Base>, Pending, WriteId)> {
         let mut task = self.task.lock();
         let mut pending = task.pending.take()?;
-        pending.wait.take_if(|_| task.turn != TurnState::Parked);
-        self.log.queue.shrink(std::mem::take(&mut task.counted_bytes));
+        pending.wait.take_if(|_| task.turn.record().is_none());
+        self.replica.writer.queue.shrink(std::mem::take(&mut task.counted_bytes));
         task.in_queue = false;
-        task.corked = false;
+        task.is_held_back = false;
         let head = Head {
             id: self.id,
             scope: self.scope.clone(),
             context_id: task.progress.context_id.clone(),
             at: task.progress.at,
-            attempt: task.attempts.try_into().unwrap_or(i32::MAX),
-            owner: match &task.turn {
-                TurnState::Released => Some(Replica::NOBODY),
-                turn => turn.attempts().map(|_| self.log.store.replica()),
-            },
+            attempts: task.attempts,
+            turn: task.turn.record().map(|TurnRecord { phase, is_owned, .. }| StoredTurn {
+                phase,
+                due: task.due,
+                owner: is_owned.then(|| self.replica.store.replica()),
+            }),
             version: Version::random(),
         };
-        let base = task.base.replace(Base { version: head.version, state: head.at.state });
+        let base = task.base.replace(Base::of(&head));
         self.changed.notify_waiters();
         Some((head, base, pending, task.last_write))
     }
@@ -328,14 +354,14 @@ impl TaskWriter {
     pub(super) fn confirm(&self, write: WriteId) {
         let mut task = self.task.lock();
         task.last_committed = write;
-        if task.turn.attempts().is_none() && task.pending.is_none() {
-            self.log.unregister(self);
+        if !task.turn.is_owned() && task.pending.is_none() {
+            self.replica.writer.unregister(self);
         }
         self.changed.notify_waiters();
     }
 
     /// Drops what is pending and stops the turn. If the store still names this replica as the
-    /// task's owner, the rescuer recovers the task as it would a dead replica's.
+    /// task's owner, the dispatcher recovers the task as it would a dead replica's.
     pub(crate) fn abort(&self, reason: StopReason) {
         self.abort_locked(&mut self.task.lock(), reason);
     }
@@ -343,17 +369,17 @@ impl TaskWriter {
     /// Aborts after a panic, when nobody knows what was committed, so followers get an error too.
     pub(crate) fn abort_after_panic(&self) {
         self.abort(StopReason::Superseded);
-        self.log.followers.fail(self.id, Error::store_down());
+        self.replica.followers.fail(self.id, Error::store_down());
     }
 
     fn abort_locked(&self, task: &mut PendingTask, reason: StopReason) {
         // Every state allows this input.
         let _ = self.transition(task, Input::WriteLost(reason));
-        self.log.queue.shrink(std::mem::take(&mut task.counted_bytes));
+        self.replica.writer.queue.shrink(std::mem::take(&mut task.counted_bytes));
         task.aborted = true;
         task.pending = None;
-        self.log.unregister(self);
-        self.log.request_rescan();
+        self.replica.writer.unregister(self);
+        self.replica.request_rescan();
         self.changed.notify_waiters();
     }
 }

@@ -246,14 +246,6 @@ impl LogReader {
         Ok(index)
     }
 
-    /// The calls by which the task has made children, whether or not those are still stored.
-    pub(crate) async fn past_calls(&self, head: &Head) -> Result<Vec<PastCall>> {
-        let mut reserved = self.budget.open(&head.scope.caller);
-        reserved.resize(self.scan_bytes(head.at.size), MemoryWait::Brief).await?;
-        let read = Box::pin(async { self.status_index(head, head.at.seq).await?.past_calls() });
-        offload_if(head.at.size > SHORT_LOG_BYTES, read).await
-    }
-
     /// Where the task's artifacts are.
     pub(crate) async fn artifact_index(&self, head: &Head) -> Result<ArtifactIndex> {
         let mut reserved = self.budget.open(&head.scope.caller);

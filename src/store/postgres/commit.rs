@@ -1,130 +1,173 @@
-//! Passes a batch as arguments to the function in `migrations/2/commit.sql`.
+//! Passes a batch as arguments to the function in `functions/commit/commit.sql`.
 
 use std::time::Duration;
 
+use prost::Message as _;
 use uuid::Uuid;
 
 use super::Postgres;
-use super::pool::{STATEMENT_TIMEOUT, Value, column};
-use crate::proto::TaskState;
+use super::call::RowArray;
+use super::pool::{STATEMENT_TIMEOUT, column};
+use super::rows::{number_of_woken_by, stored_checksum};
 use crate::store::*;
+use crate::task::{ChildCounts, WaitChange};
 
 /// The slowest transfer rate that the timeout of a large commit allows for.
 const BYTES_PER_SECOND: usize = 2 << 20;
 
-const COMMIT: &str = "SELECT unnest(a2ad_commit_2(
-    $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20, $21,
-    $22, $23, $24, $25, $26, $27, $28, $29, $30, $31, $32, $33, $34, $35, $36, $37, $38, $39, $40, $41))";
+/// Pushes the rows that one write adds to an argument.
+type Push = fn(&mut RowArray, &Write) -> StoreResult<()>;
+
+/// The arguments that the writes fill, each with its row type.
+const ARGUMENTS: [(&str, &str, Push); 10] = [
+    ("writes", "a2ad_write", push_head),
+    ("events", "a2ad_events", push_events),
+    ("notes", "a2ad_notes", push_notes),
+    ("dedupe_keys", "a2ad_dedupe_keys", push_dedupe_key),
+    ("freed_keys", "a2ad_task_bytes", push_freed_key),
+    ("memories", "a2ad_task_bytes", push_memory),
+    ("links", "a2ad_new_link", push_links),
+    ("waits", "a2ad_wait_change", push_wait),
+    ("for_parents", "a2ad_change_for_parent", push_change_for_parent),
+    ("webhooks", "a2ad_webhooks", push_webhook),
+];
 
 impl Postgres {
-    pub(super) async fn commit_writes(&self, writes: &[Write]) -> StoreResult<Vec<Uuid>> {
-        if writes.is_empty() {
+    pub(super) async fn commit_batch(&self, batch: &Batch) -> StoreResult<Vec<Uuid>> {
+        if batch.writes.is_empty() && batch.cursors.is_empty() {
             return Ok(Vec::new());
         }
-        let links: Vec<_> = writes.iter().flat_map(links).collect();
-        let ancestries: Vec<_> = writes.iter().flat_map(Write::ancestry_notes).collect();
-        let writes = &Vec::from_iter(writes.iter().flat_map(Write::with_children));
-        let rows: Vec<_> =
-            writes.iter().flat_map(|w| w.rows.iter().map(|row| (w.head.id, row))).collect();
-        let notes: Vec<_> = writes
-            .iter()
-            .flat_map(|w| {
-                [(w, Note::TurnRequest, &w.request), (w, Note::Checkpoint, &w.checkpoint)]
-            })
-            .filter_map(|(w, note, body)| Some((w.head.id, note as i32, body.as_deref()?)))
-            .chain(ancestries.iter().map(|(child, body)| (*child, Note::Ancestry as i32, &**body)))
-            .collect();
-        let dedupe_keys: Vec<_> = writes.iter().filter_map(|w| w.dedupe_key.as_ref()).collect();
-        let webhooks: Vec<_> = writes.iter().filter_map(|w| w.webhook.as_ref()).collect();
-        let cursors = self.first_cursors(&webhooks).await?;
-        let values: [&dyn Value; _] = [
-            &column(writes, |w| w.head.id),
-            &column(writes, |w| &*w.head.scope.tenant),
-            &column(writes, |w| &*w.head.scope.caller),
-            &column(writes, |w| &*w.head.context_id),
-            &column(writes, |w| w.head.at.state as i32),
-            &column(writes, |w| w.head.at.stamp),
-            &column(writes, |w| w.head.at.seq),
-            &column(writes, |w| w.head.at.size),
-            &column(writes, |w| w.head.attempt),
-            &column(writes, |w| w.head.owner.map(|owner| owner.0)),
-            &column(writes, |w| w.head.version.0),
-            &column(writes, |w| w.base.map(|base| base.version.0)),
-            &column(writes, |w| w.base.map(|base| base.state as i32)),
-            &column(&dedupe_keys, |dedupe_key| &*dedupe_key.key),
-            &column(&dedupe_keys, |dedupe_key| dedupe_key.task),
-            &column(&dedupe_keys, |dedupe_key| dedupe_key.after),
-            &column(&dedupe_keys, |dedupe_key| dedupe_key.stamp),
-            &column(&rows, |(task, _)| *task),
-            &column(&rows, |(_, row)| row.only_artifacts),
-            &column(&rows, |(_, row)| row.seq),
-            &column(&rows, |(_, row)| &*row.body),
-            &column(&notes, |note| note.0),
-            &column(&notes, |note| note.1),
-            &column(&notes, |note| note.2),
-            &column(&webhooks, |webhook| webhook.key.task),
-            &column(&webhooks, |webhook| &*webhook.key.id),
-            &column(&webhooks, |webhook| webhook.key.version.0),
-            &cursors,
-            &column(&webhooks, |webhook| webhook.owner.map(|owner| owner.0)),
-            &column(&webhooks, |webhook| &*webhook.body),
-            &self.slot(),
-            &column(writes, |w| w.memory.as_deref()),
-            &column(writes, |w| w.wait.map(|wait| wait.children as i32)),
-            &column(writes, |w| w.wait?.until),
-            &column(&links, |link| link.map(|(parent, _)| parent)),
-            &column(&links, |link| link.map(|(_, link)| &*link.key)),
-            &column(&links, |link| link.map(|(_, link)| link.detached)),
-            &column(&links, |link| link.map(|(_, link)| link.root)),
-            &WEBHOOKS_PER_TASK,
-            &states(TaskState::is_terminal),
-            &states(TaskState::is_interrupted),
-        ];
-        let bytes: usize = rows
-            .iter()
-            .map(|(_, row)| row.body.len())
-            .chain(notes.iter().map(|n| n.2.len()))
-            .chain(writes.iter().flat_map(|w| &w.memory).map(Vec::len))
-            .sum();
-        let limit = STATEMENT_TIMEOUT + Duration::from_secs((bytes / BYTES_PER_SECOND) as u64);
-        let (freed_tasks, freed_keys): (Vec<_>, Vec<_>) =
-            writes.iter().filter_map(|w| Some((w.head.id, w.freed_key.as_deref()?))).unzip();
-        let lost = if freed_keys.is_empty() {
-            self.background.query_within(limit, COMMIT, &values).await?
-        } else {
-            let sql = format!(
-                "WITH lost (task) AS MATERIALIZED ({COMMIT}), freed AS (
-                     DELETE FROM a2ad_receipts WHERE key = ANY ($42)
-                         AND (key, task) IN (SELECT * FROM unnest($42, $43))
-                         AND task NOT IN (SELECT task FROM lost))
-                 SELECT task FROM lost"
-            );
-            let values = [&values[..], &[&freed_keys, &freed_tasks]].concat();
-            self.background.query_within(limit, &sql, &values).await?
-        };
-        Ok(column(&lost, |row| row.get(0)))
-    }
-
-    pub(super) async fn commit_cursors(&self, cursors: &[Cursor]) -> StoreResult<()> {
-        if cursors.is_empty() {
-            return Ok(());
+        let writes = Vec::from_iter(batch.writes.iter().flat_map(Write::with_children));
+        let mut arguments = self.arguments().await?;
+        arguments.value("me", self.replica.0);
+        arguments.value("count_slot", self.slot());
+        arguments.value("webhook_limit", WEBHOOKS_PER_TASK);
+        for (name, row_type, push) in ARGUMENTS {
+            arguments
+                .rows(name, row_type, |rows| writes.iter().try_for_each(|it| push(rows, it)))?;
         }
-        let sql = "UPDATE a2ad_hooks h
-                   SET cursor = greatest(h.cursor, c.seq), owner = CASE WHEN NOT c.finished THEN h.owner END
-                   FROM unnest($1, $2, $3, $4, $5) AS c (task, id, version, seq, finished)
-                   WHERE (h.task, h.id, h.version) = (c.task, c.id, c.version)";
-        let values: [&dyn Value; _] = [
-            &column(cursors, |cursor| cursor.key.task),
-            &column(cursors, |cursor| &*cursor.key.id),
-            &column(cursors, |cursor| cursor.key.version.0),
-            &column(cursors, |cursor| cursor.seq),
-            &column(cursors, |cursor| cursor.finished),
-        ];
-        self.background.query(sql, &values).await.map(drop)
+        arguments.rows("cursors", "a2ad_cursor", |rows| push_cursors(rows, &batch.cursors))?;
+
+        let bytes: usize = writes.iter().copied().map(body_bytes).sum();
+        let limit = STATEMENT_TIMEOUT + Duration::from_secs((bytes / BYTES_PER_SECOND) as u64);
+        let sql = format!("SELECT unnest(a2ad_commit({}))", arguments.text());
+        Ok(column(&self.call_within(limit, &sql, &arguments).await?, |row| row.get(0)))
     }
 }
 
-/// The parent and the link of each of [`Write::with_children`].
-fn links(write: &Write) -> impl Iterator<Item = Option<(Uuid, &ChildLink)>> {
-    std::iter::once(None).chain(write.children.iter().map(|(link, _)| Some((write.head.id, link))))
+fn body_bytes(write: &Write) -> usize {
+    let notes = write.request.iter().chain(&write.checkpoint).chain(&write.memory);
+    write.rows.iter().map(|row| &row.body).chain(notes).map(Vec::len).sum()
+}
+
+fn push_head(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    let Write { head, base, .. } = write;
+    rows.push(&[
+        &head.id,
+        &&*head.scope.agent,
+        &&*head.scope.caller,
+        &&*head.context_id,
+        &(head.at.state as i32),
+        &head.at.stamp,
+        &head.at.seq,
+        &head.at.size,
+        &head.attempts.cast_signed(),
+        &head.version.0,
+        &stored_checksum(checksum::of_head(head)),
+        &base.map(|base| base.version.0),
+        &base.map(|base| base.state as i32),
+        &head.has_ended(),
+        &write.changes_turn(),
+        &head.turn.map(|turn| turn.phase as i32),
+        &head.turn.and_then(|turn| turn.due),
+        &head.owner().map(|owner| owner.0),
+    ])
+}
+
+fn push_events(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    for Row { seq, only_chunks, body } in &write.rows {
+        rows.push(&[&write.head.id, only_chunks, seq, body])?;
+    }
+    Ok(())
+}
+
+fn push_notes(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    for (note, body) in [(Note::TurnRequest, &write.request), (Note::Checkpoint, &write.checkpoint)]
+    {
+        if let Some(body) = body {
+            rows.push(&[&write.head.id, &(note as i32), body])?;
+        }
+    }
+    Ok(())
+}
+
+fn push_dedupe_key(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    let Some(key) = &write.dedupe_key else { return Ok(()) };
+    let checksum = stored_checksum(checksum::of_dedupe_key(key));
+    rows.push(&[&key.key, &key.task, &key.after, &key.stamp, &checksum])
+}
+
+fn push_freed_key(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    let Some(key) = &write.freed_key else { return Ok(()) };
+    rows.push(&[&write.head.id, key])
+}
+
+fn push_memory(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    let Some(memory) = &write.memory else { return Ok(()) };
+    rows.push(&[&write.head.id, memory])
+}
+
+fn push_links(rows: &mut RowArray, parent: &Write) -> StoreResult<()> {
+    for (link, Write { head: child, .. }) in &parent.children {
+        rows.push(&[
+            &child.id,
+            &parent.head.id,
+            &link.root,
+            &&*link.key,
+            &&*child.scope.agent,
+            &link.fingerprint,
+            &link.detached,
+            &Subject::Ancestry(child.id).with_checksum(&link.ancestry.encode_to_vec()),
+        ])?;
+    }
+    Ok(())
+}
+
+fn push_wait(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    let task = write.head.id;
+    let (awaited, mark, woken_by, seen) = match write.wait {
+        None => return Ok(()),
+        Some(WaitChange::Begin { awaited, mark }) => (Some(awaited), mark, None, None),
+        Some(WaitChange::End { woken_by, seen }) => (None, None, Some(woken_by), Some(seen)),
+    };
+    rows.push(&[
+        &task,
+        &awaited.map(|awaited| awaited.children as i32),
+        &awaited.and_then(|awaited| awaited.until),
+        &awaited.map(|awaited| stored_checksum(checksum::of_wait(task, awaited))),
+        &mark.map(|mark| mark.all),
+        &mark.map(|mark| mark.questions),
+        &woken_by.map(number_of_woken_by),
+        &seen.map(|seen| seen.all),
+        &seen.map(|seen| seen.questions),
+    ])
+}
+
+fn push_change_for_parent(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    let Some(ChildCounts { working, asking, news }) = write.change_for_parent() else {
+        return Ok(());
+    };
+    rows.push(&[&write.head.id, &working, &asking, &news.all, &news.questions])
+}
+
+fn push_webhook(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    let Some(Webhook { key, body, cursor, owner }) = &write.webhook else { return Ok(()) };
+    rows.push(&[&key.task, &&*key.id, &key.version.0, cursor, &owner.map(|owner| owner.0), body])
+}
+
+fn push_cursors(rows: &mut RowArray, cursors: &[Cursor]) -> StoreResult<()> {
+    for Cursor { key, seq, finished } in cursors {
+        rows.push(&[&key.task, &&*key.id, &key.version.0, seq, finished])?;
+    }
+    Ok(())
 }

@@ -1,14 +1,17 @@
-//! What operators read and change, mostly through the functions in `migrations/2/operator.sql`.
+//! What operators read and change.
 
 use std::time::Duration;
 
 use tonic::async_trait;
 use uuid::Uuid;
 
+use super::Postgres;
+use super::list::PAGE_ARGUMENTS;
 use super::pool::{Value, column};
-use super::{Postgres, to_head};
+use super::rows::{HEAD, to_ancestry, to_whole_head, to_whole_heads};
 use crate::proto::TaskState;
 use crate::store::*;
+use crate::task::Ancestry;
 
 /// The time limit of a statement that reads a whole table, or that may remove very long logs.
 const BULK_TIMEOUT: Duration = Duration::from_secs(300);
@@ -21,9 +24,9 @@ impl OperatorStore for Postgres {
         after: ListPosition,
         limit: i64,
     ) -> StoreResult<Vec<Head>> {
-        let sql = "SELECT * FROM a2ad_search($1, $2, $3, $4, $5, $6, $7, $8)";
+        let sql = format!("SELECT {HEAD} FROM a2ad_search({PAGE_ARGUMENTS})");
         let values: [&dyn Value; _] = [
-            &search.tenant.as_deref(),
+            &search.agent.as_deref(),
             &search.caller.as_deref(),
             &search.context_id.as_deref(),
             &states(|state| search.states.contains(&state)),
@@ -32,49 +35,41 @@ impl OperatorStore for Postgres {
             &after.id,
             &limit,
         ];
-        Ok(column(&self.calls.query(sql, &values).await?, to_head))
+        Ok(to_whole_heads(&self.calls.query(&sql, &values).await?))
     }
 
     async fn heads(&self, tasks: &[Uuid]) -> StoreResult<Vec<Head>> {
-        let sql = "SELECT * FROM a2ad_tasks WHERE id = ANY ($1)";
-        Ok(column(&self.calls.query(sql, &[&tasks.to_vec()]).await?, to_head))
+        let sql = format!("SELECT {HEAD} FROM a2ad_heads(tasks => ARRAY (SELECT DISTINCT unnest($1)))");
+        Ok(to_whole_heads(&self.calls.query(&sql, &[&tasks.to_vec()]).await?))
     }
 
     async fn count_by_agent(&self) -> StoreResult<Vec<(String, TaskState, i64)>> {
-        let sql = "SELECT tenant, state, sum(n)::bigint FROM a2ad_counts
+        let sql = "SELECT agent, state, sum(n)::bigint FROM a2ad_counts
                    GROUP BY 1, 2 HAVING sum(n) > 0 ORDER BY 1, 2";
         let rows = self.calls.query(sql, &[]).await?;
         Ok(column(&rows, |row| (row.get(0), state_from(row.get(1)), row.get(2))))
     }
 
     async fn delete_tasks(&self, tasks: &[Uuid]) -> StoreResult<Vec<Uuid>> {
-        // A row that is locked is about to go anyway, because its parent is ending.
-        let release = "DELETE FROM a2ad_children WHERE child = ANY (ARRAY (
-                           SELECT child FROM a2ad_children c
-                           WHERE child = ANY ($1) AND detached
-                             AND (SELECT state = ANY ($2) FROM a2ad_tasks WHERE id = c.child)
-                           FOR UPDATE SKIP LOCKED))";
-        self.calls.query(release, &[&tasks.to_vec(), &deletable_states()]).await?;
-        let sql = "SELECT a2ad_delete_tasks($1, $2, $3)";
+        let sql = "SELECT a2ad_delete_tasks(tasks => $1, states => $2, count_slot => $3)";
         let values: [&dyn Value; _] = [&tasks.to_vec(), &deletable_states(), &self.slot()];
         Ok(column(&self.calls.query_within(BULK_TIMEOUT, sql, &values).await?, |row| row.get(0)))
     }
 
     async fn is_needed_by_parent(&self, task: Uuid) -> StoreResult<bool> {
-        let sql = "SELECT FROM a2ad_children WHERE child = $1 AND NOT detached";
+        let sql = "SELECT FROM a2ad_links WHERE child = $1 AND is_needed";
         Ok(!self.calls.query(sql, &[&task]).await?.is_empty())
     }
 
-    async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Vec<u8>)>> {
-        let sql = "SELECT task, body FROM a2ad_notes WHERE task > $1 AND kind = $2 ORDER BY task LIMIT $3";
-        let values: [&dyn Value; _] = [&after, &(Note::Ancestry as i32), &limit];
-        let rows = self.calls.query_within(BULK_TIMEOUT, sql, &values).await?;
-        Ok(column(&rows, |row| (row.get(0), row.get(1))))
+    async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Ancestry)>> {
+        let sql = "SELECT child, ancestry FROM a2ad_links WHERE child > $1 ORDER BY child LIMIT $2";
+        let rows = self.calls.query_within(BULK_TIMEOUT, sql, &[&after, &limit]).await?;
+        rows.iter().map(|row| Ok((row.get("child"), to_ancestry(row)?))).collect()
     }
 
     async fn count_attached(&self, tasks: &[Uuid]) -> StoreResult<(i64, i64)> {
-        let sql = "SELECT (SELECT count(*) FROM a2ad_hooks WHERE task IN (SELECT unnest($1))),
-                          (SELECT count(*) FROM a2ad_receipts WHERE task IN (SELECT unnest($1)))";
+        let sql = "SELECT (SELECT count(*) FROM a2ad_webhooks WHERE task IN (SELECT unnest($1))),
+                          (SELECT count(*) FROM a2ad_dedupe_keys WHERE task IN (SELECT unnest($1)))";
         let rows = self.calls.query_within(BULK_TIMEOUT, sql, &[&tasks.to_vec()]).await?;
         Ok(rows.first().map_or((0, 0), |row| (row.get(0), row.get(1))))
     }
@@ -90,8 +85,8 @@ impl OperatorStore for Postgres {
             true => format!("SELECT count(*) FROM a2ad_memories WHERE {condition}"),
             false => format!(
                 "WITH gone AS (
-                     DELETE FROM a2ad_memories WHERE (context, tenant, caller) IN (
-                         SELECT context, tenant, caller FROM a2ad_memories WHERE {condition} ORDER BY 1, 2, 3 FOR UPDATE)
+                     DELETE FROM a2ad_memories WHERE (context, agent, caller) IN (
+                         SELECT context, agent, caller FROM a2ad_memories WHERE {condition} ORDER BY 1, 2, 3 FOR UPDATE)
                      RETURNING 1)
                  SELECT count(*) FROM gone"
             ),
@@ -111,27 +106,30 @@ impl OperatorStore for Postgres {
         (task, id): (Uuid, &str),
         limit: i64,
     ) -> StoreResult<Vec<WebhookStatus>> {
-        let sql = "SELECT (head).*, (hook).id AS hook_id, (hook).version AS hook_version, (hook).cursor,
-                          (hook).owner AS hook_owner, (hook).body,
-                          (failure).seq AS failed_seq, (failure).attempts, (failure).since, (failure).error
-                   FROM a2ad_search_hooks($1, $2, $3, $4, $5) WHERE (head).id IS NOT NULL";
+        let sql = format!(
+            "SELECT {HEAD}, (webhook).id AS webhook_id, (webhook).version AS webhook_version,
+                    (webhook).cursor, (webhook).owner AS webhook_owner, (webhook).body,
+                    (failure).seq AS failed_seq, (failure).attempts AS failed_attempts, (failure).since, (failure).error
+             FROM a2ad_search_webhooks(of_task => $1, with_owned => $2, place_task => $3, place_id => $4, most => $5)
+             WHERE (head).id IS NOT NULL"
+        );
         let of_task = if let Webhooks::OfTask(task) = which { Some(task) } else { None };
         let with_owned = matches!(which, Webhooks::Unfinished);
-        let rows = self.calls.query(sql, &[&of_task, &with_owned, &task, &id, &limit]).await?;
-        Ok(column(&rows, to_webhook_status))
+        let rows = self.calls.query(&sql, &[&of_task, &with_owned, &task, &id, &limit]).await?;
+        Ok(rows.iter().filter_map(to_webhook_status).collect())
     }
 
     /// This updates the task's `xid`, so that the replica that is delivering notices in its next poll.
     async fn retry_webhooks(&self, task: Uuid, id: Option<&str>) -> StoreResult<Vec<String>> {
         let sql = "WITH touched AS (UPDATE a2ad_tasks SET xid = pg_current_xact_id() WHERE id = $1 RETURNING id, seq),
                    retried AS (
-                       UPDATE a2ad_hooks h SET owner = $3, version = $4
+                       UPDATE a2ad_webhooks h SET owner = $3, version = $4
                        WHERE task = (SELECT id FROM touched) AND id = coalesce($2, id)
                          AND cursor < CASE WHEN owner IS NULL THEN (SELECT seq FROM touched)
-                             ELSE (SELECT seq FROM a2ad_hook_failures WHERE (task, id) = (h.task, h.id)) END
+                             ELSE (SELECT seq FROM a2ad_webhook_failures WHERE (task, id) = (h.task, h.id)) END
                        RETURNING id)
                    SELECT id FROM retried ORDER BY id";
-        let values: [&dyn Value; _] = [&task, &id, &Replica::NOBODY.0, &Version::random().0];
+        let values: [&dyn Value; _] = [&task, &id, &ReplicaId::NOBODY.0, &Version::random().0];
         Ok(column(&self.calls.query(sql, &values).await?, |row| row.get(0)))
     }
 
@@ -139,35 +137,35 @@ impl OperatorStore for Postgres {
         // Updating an existing row is a write, so a repeated call also waits for a synchronous standby.
         let sql = match is_paused {
             true => {
-                "INSERT INTO a2ad_paused_agents VALUES ($1) ON CONFLICT (tenant) DO UPDATE SET tenant = $1"
+                "INSERT INTO a2ad_paused_agents VALUES ($1) ON CONFLICT (agent) DO UPDATE SET agent = $1"
             }
-            false => "DELETE FROM a2ad_paused_agents WHERE tenant = $1",
+            false => "DELETE FROM a2ad_paused_agents WHERE agent = $1",
         };
         self.calls.query(sql, &[&agent]).await.map(drop)
     }
 
-    async fn other_replicas(&self) -> StoreResult<Vec<(Replica, Option<Vec<u8>>)>> {
+    async fn other_replicas(&self) -> StoreResult<Vec<(ReplicaId, Option<Vec<u8>>)>> {
         let sql = "SELECT id, status FROM a2ad_replicas LEFT JOIN a2ad_reports ON replica = id
                    WHERE id <> $1 AND expires > now() ORDER BY id";
         let rows = self.calls.query(sql, &[&self.replica.0]).await?;
-        Ok(column(&rows, |row| (Replica(row.get(0)), row.get(1))))
+        Ok(column(&rows, |row| (ReplicaId(row.get(0)), row.get(1))))
     }
 }
 
-fn to_webhook_status(row: &tokio_postgres::Row) -> WebhookStatus {
-    let head = to_head(row);
-    let version = Version(row.get("hook_version"));
+fn to_webhook_status(row: &tokio_postgres::Row) -> Option<WebhookStatus> {
+    let head = to_whole_head(row)?;
+    let version = Version(row.get("webhook_version"));
     let webhook = Webhook {
-        key: WebhookKey { task: head.id, id: row.get("hook_id"), version },
+        key: WebhookKey { task: head.id, id: row.get("webhook_id"), version },
         body: row.get("body"),
         cursor: row.get("cursor"),
-        owner: row.get::<_, Option<i64>>("hook_owner").map(Replica),
+        owner: row.get::<_, Option<i64>>("webhook_owner").map(ReplicaId),
     };
     let failure = row.get::<_, Option<i64>>("failed_seq").map(|seq| WebhookFailure {
         seq,
-        attempts: row.get("attempts"),
+        attempts: row.get("failed_attempts"),
         since: row.get("since"),
         error: row.get("error"),
     });
-    WebhookStatus { webhook, head, failure }
+    Some(WebhookStatus { webhook, head, failure })
 }

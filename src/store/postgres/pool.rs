@@ -222,6 +222,7 @@ values! {
     Uuid => UUID, UUID_ARRAY;
     &str => TEXT, TEXT_ARRAY;
     &[u8] => BYTEA, BYTEA_ARRAY;
+    Vec<u8> => BYTEA, BYTEA_ARRAY;
 }
 
 /// Collects one field of every item into an array parameter.

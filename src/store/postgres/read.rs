@@ -14,9 +14,24 @@ pub(super) const READ_ROWS: i64 = 1000;
 /// A small log has fewer rows than this.
 const SMALL_ROWS: i64 = 100;
 
+/// The statements that read tasks. A check of a store that has an older format uses others.
+pub(super) struct Reads {
+    pub(super) head: &'static str,
+    pub(super) first_rows: &'static str,
+    pub(super) small_logs: &'static str,
+}
+
+pub(super) const READS: Reads = Reads {
+    head: "SELECT (head).*, (turn).phase, (turn).due, (turn).owner FROM a2ad_heads(tasks => ARRAY[$1])",
+    first_rows: "SELECT a2ad_read(
+        of_task => $1, after => $2, until => $3, with_chunks => $4, most_rows => $5, most_bytes => $6)",
+    small_logs: "SELECT task, body FROM a2ad_read_small(
+        tasks => $1, untils => $2, with_chunks => $3, row_limit => $4, byte_limit => $5)",
+};
+
 impl Postgres {
     pub(super) async fn first_rows(&self, range: LogRange) -> StoreResult<Rows> {
-        let sql = "SELECT a2ad_read($1, $2, $3, $4, $5, $6)";
+        let sql = self.reads.first_rows;
         let LogRange { task, after, until, with_artifacts, .. } = range;
         let rows = self
             .calls
@@ -33,7 +48,7 @@ impl Postgres {
         heads: &[Head],
         with_artifacts: bool,
     ) -> StoreResult<HashMap<Uuid, Rows>> {
-        let sql = "SELECT task, body FROM a2ad_read_small($1, $2, $3, $4, $5)";
+        let sql = self.reads.small_logs;
         let values: [&dyn Value; _] = [
             &column(heads, |head| head.id),
             &column(heads, |head| head.at.seq),

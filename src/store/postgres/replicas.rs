@@ -1,4 +1,4 @@
-//! How replicas renew their leases, poll for each other's writes and take over orphaned work.
+//! How replicas renew their leases, poll for each other's writes and take turns from each other.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, SystemTime};
@@ -7,26 +7,20 @@ use tokio_postgres::error::SqlState;
 use tonic::async_trait;
 use uuid::Uuid;
 
+use super::Postgres;
 use super::migrate::has_code;
 use super::pool::{Value, column};
 use super::read::READ_ROWS;
-use super::{Postgres, to_head, to_webhook_key};
+use super::rows::{HEAD, to_head, to_turn};
 use crate::proto::TaskState;
 use crate::store::*;
+use crate::task::Phase;
 
 /// The poll doubles as the health check, so it gives up sooner than other statements.
 const POLL_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The most logs that one statement reads.
 const RANGES_AT_ONCE: usize = 500;
-
-/// Renews a lease without the search for stalled connections, which needs `pg_stat_activity`. The
-/// deletion runs last and skips locked rows, so two replicas cannot deadlock.
-const RENEW_PLAINLY: &str = "WITH gone AS (
-        DELETE FROM a2ad_replicas WHERE id IN (
-            SELECT id FROM a2ad_replicas WHERE expires < now() AND id <> $1 FOR UPDATE SKIP LOCKED))
-    INSERT INTO a2ad_replicas (id, expires, format) VALUES ($1, now() + $2 * interval '1 millisecond', $3)
-    ON CONFLICT (id) DO UPDATE SET expires = excluded.expires";
 
 /// What a poll saw.
 #[derive(Clone)]
@@ -37,35 +31,27 @@ pub(super) struct Snapshot {
 }
 
 impl Postgres {
-    pub(super) async fn claim_unowned(&self, tenants: &[String]) -> StoreResult<OwnedWork> {
-        let tasks = "SELECT * FROM a2ad_claim_tasks($1, $2, $3, $4)";
-        let webhooks = "SELECT task, id, version FROM a2ad_claim_hooks($1, $2, $3)";
-        let me = self.replica.0;
-        let version = Version::random().0;
-        let tenants = column(tenants, String::as_str);
-        let tasks = self.background.query(tasks, &[&me, &version, &CLAIM_LIMIT, &tenants]).await?;
-        let webhooks = self.background.query(webhooks, &[&me, &version, &CLAIM_LIMIT]).await?;
-        Ok(OwnedWork {
-            tasks: column(&tasks, to_head),
-            webhooks: column(&webhooks, to_webhook_key),
-        })
+    /// The search for stalled connections needs `pg_stat_activity`.
+    async fn renew_lease(&self, lease: Duration, ends_stalled: bool) -> StoreResult<()> {
+        let sql = "SELECT a2ad_renew_lease(
+            me => $1, lease => $2 * interval '1 millisecond', my_format => $3, ends_stalled => $4)";
+        let millis = i64::try_from(lease.as_millis())?;
+        let values: [&dyn Value; _] = [&self.replica.0, &millis, &format::FORMAT, &ends_stalled];
+        self.background.confirm_within(POLL_TIMEOUT, sql, &values).await.map(drop)
     }
 }
 
 #[async_trait]
 impl SharedStore for Postgres {
     async fn renew(&self, lease: Duration) -> StoreResult<()> {
-        let sql = "SELECT a2ad_renew_lease($1, $2 * interval '1 millisecond', $3)";
-        let millis = i64::try_from(lease.as_millis())?;
-        let values: [&dyn Value; _] = [&self.replica.0, &millis, &format::FORMAT];
         let hides_activity = &self.background.primary.hides_activity;
         if !hides_activity.load(Ordering::Relaxed) {
-            match self.background.confirm_within(POLL_TIMEOUT, sql, &values).await {
+            match self.renew_lease(lease, true).await {
                 Err(cause) if has_code(&cause, &SqlState::INSUFFICIENT_PRIVILEGE) => {}
-                renewed => return renewed.map(drop),
+                renewed => return renewed,
             }
         }
-        self.background.confirm_within(POLL_TIMEOUT, RENEW_PLAINLY, &values).await?;
+        self.renew_lease(lease, false).await?;
         if !hides_activity.swap(true, Ordering::Relaxed) {
             tracing::warn!(
                 "this role may not read pg_stat_activity, so it cannot end the statement of a frozen replica"
@@ -85,9 +71,9 @@ impl SharedStore for Postgres {
     }
 
     async fn canceled_among(&self, tasks: &[Uuid]) -> StoreResult<Vec<Uuid>> {
-        // A negative version comes from `Version::for_cancel`.
-        let sql = "SELECT id FROM a2ad_tasks WHERE id = ANY ($1) AND (state = $2 OR version < 0)";
-        let values: [&dyn Value; _] = [&tasks.to_vec(), &(TaskState::Canceled as i32)];
+        let sql = "SELECT (head).id FROM a2ad_heads(tasks => $1) WHERE (head).state = $2 OR (turn).phase = $3";
+        let values: [&dyn Value; _] =
+            [&tasks.to_vec(), &(TaskState::Canceled as i32), &(Phase::Canceling as i32)];
         Ok(column(&self.background.query_within(POLL_TIMEOUT, sql, &values).await?, |row| {
             row.get(0)
         }))
@@ -102,22 +88,24 @@ impl SharedStore for Postgres {
 
     async fn changes(&self, also: &[Uuid]) -> StoreResult<Vec<Changed>> {
         // The function is stable, so it sees exactly the snapshot that is returned with it.
-        let sql = "SELECT pg_current_snapshot()::text, NULL::uuid, NULL::bigint, NULL::bigint,
-                          pg_postmaster_start_time()
-                   UNION ALL SELECT NULL, id, seq, owner, NULL FROM a2ad_changes($1::pg_snapshot, $2)";
+        let sql = "SELECT pg_current_snapshot()::text, pg_postmaster_start_time(), NULL::uuid, NULL::bigint,
+                          NULL::integer AS phase, NULL::bigint AS due, NULL::bigint AS owner
+                   UNION ALL SELECT NULL, NULL, changed, last_seq, (turn).phase, (turn).due, (turn).owner
+                   FROM a2ad_changes(seen => $1::pg_snapshot, also => $2)";
         let seen = self.snapshot.lock().clone();
         let values: [&dyn Value; _] = [&seen.as_ref().map(|it| &*it.transactions), &also.to_vec()];
         let rows = self.background.query_within(POLL_TIMEOUT, sql, &values).await?;
         let now = rows.iter().find_map(|row| {
-            Some(Snapshot { transactions: row.get::<_, Option<_>>(0)?, server: row.get(4) })
+            Some(Snapshot { transactions: row.get::<_, Option<_>>(0)?, server: row.get(1) })
         });
         self.snapshot.lock().clone_from(&now);
         if seen.zip(now).is_some_and(|(seen, now)| seen.server != now.server) {
             return Err("the database has restarted or moved since the last poll".into());
         }
+        // A damaged turn is reported by the read of its head.
         let changed = |row: &tokio_postgres::Row| {
-            let owner = row.get::<_, Option<i64>>(3).map(Replica);
-            Some(Changed { task: row.get::<_, Option<Uuid>>(1)?, seq: row.get(2), owner })
+            let task = row.get::<_, Option<Uuid>>(2)?;
+            Some(Changed { task, seq: row.get(3), turn: to_turn(row).unwrap_or_default() })
         };
         Ok(rows.iter().filter_map(changed).collect())
     }
@@ -130,7 +118,8 @@ impl SharedStore for Postgres {
     }
 
     async fn read_many(&self, ranges: &[LogRange]) -> StoreResult<Vec<Vec<Vec<u8>>>> {
-        let sql = "SELECT place, body FROM a2ad_read_many($1, $2, $3, $4, $5)";
+        let sql = "SELECT place, body FROM a2ad_read_many(
+            tasks => $1, afters => $2, untils => $3, most_rows => $4, most_bytes => $5)";
         let ranges = &ranges[..ranges.len().min(RANGES_AT_ONCE)];
         let values: [&dyn Value; _] = [
             &column(ranges, |range| range.task),
@@ -154,19 +143,12 @@ impl SharedStore for Postgres {
         Ok(logs)
     }
 
-    async fn take_queued(&self, tenant: &str, limit: i64) -> StoreResult<Vec<Head>> {
-        let sql = "SELECT * FROM a2ad_take_queued($1, $2, $3, $4, $5)";
-        let version = Version::random().0;
-        let state = TaskState::Submitted as i32;
-        let values: [&dyn Value; _] =
-            [&self.replica.0, &version, &limit.min(CLAIM_LIMIT), &tenant, &state];
-        Ok(column(&self.background.query(sql, &values).await?, to_head))
-    }
-
-    async fn seize(&self, task: Uuid, version: Version) -> StoreResult<Option<Head>> {
-        let sql = "UPDATE a2ad_tasks SET owner = $2, version = $3, xid = pg_current_xact_id()
-                   WHERE id = $1 AND owner IS NOT NULL RETURNING *";
-        let rows = self.calls.query(sql, &[&task, &self.replica.0, &version.0]).await?;
-        Ok(rows.first().map(to_head))
+    async fn seize(&self, task: Uuid, is_cancel: bool) -> StoreResult<Option<Head>> {
+        let sql = format!(
+            "SELECT {HEAD} FROM a2ad_seize(of_task => $1, me => $2, new_version => $3, new_phase => $4)"
+        );
+        let phase = is_cancel.then_some(Phase::Canceling as i32);
+        let values: [&dyn Value; _] = [&task, &self.replica.0, &Version::random().0, &phase];
+        self.calls.query(&sql, &values).await?.first().map(to_head).transpose()
     }
 }

@@ -1,5 +1,6 @@
 //! SQLite: one writing connection, and readers that never wait for it.
 
+mod acquire;
 mod checkpoint;
 mod database;
 mod file;
@@ -7,8 +8,10 @@ mod identity;
 mod inspect;
 mod keys;
 mod last_page;
+mod links;
 mod lock;
 mod migrate;
+mod old_formats;
 #[cfg(feature = "admin")]
 mod operator;
 mod packing;
@@ -19,6 +22,7 @@ mod search;
 mod sql;
 mod stat;
 mod status;
+mod turns;
 mod waits;
 mod write;
 
@@ -46,7 +50,7 @@ const LONG_READS: usize = 4;
 pub(super) struct Sqlite {
     database: Arc<Database>,
     long_reads: Arc<Semaphore>,
-    replica: Replica,
+    replica: ReplicaId,
     keys: Keys,
 }
 
@@ -64,7 +68,7 @@ impl Sqlite {
     fn new(database: Database) -> StoreResult<Self> {
         let keys = Keys::after(database.read(read::last_key)?);
         let long_reads = Arc::new(Semaphore::new(LONG_READS));
-        Ok(Self { database: Arc::new(database), long_reads, replica: Replica::random(), keys })
+        Ok(Self { database: Arc::new(database), long_reads, replica: ReplicaId::random(), keys })
     }
 
     /// Runs a short read on the caller's thread, which is quicker than handing it to another
@@ -114,7 +118,7 @@ pub(super) fn is_permanent(error: &rusqlite::Error) -> bool {
 
 #[async_trait]
 impl Store for Sqlite {
-    fn replica(&self) -> Replica {
+    fn replica(&self) -> ReplicaId {
         self.replica
     }
 
@@ -141,7 +145,7 @@ impl Store for Sqlite {
     }
 
     async fn probe_write(&self) -> StoreResult<()> {
-        let sql = "INSERT OR REPLACE INTO write_probe VALUES (1, randomblob(?1))";
+        let sql = "INSERT OR REPLACE INTO write_probe (id, filler) VALUES (1, randomblob(?1))";
         self.write(|db| db.execute(sql, [PROBE_BYTES])).await?;
         // The pages are freed, so that the next probe needs room again.
         self.write(|db| db.execute("DELETE FROM write_probe", []).map(drop)).await
@@ -262,49 +266,28 @@ impl Store for Sqlite {
         self.write(move |db| write::delete_webhook(db, task, &id)).await
     }
 
-    async fn claim(&self, tenants: &[String]) -> StoreResult<OwnedWork> {
-        let me = self.replica;
-        let tenants = serde_json::to_string(tenants)?;
-        self.write(move |db| write::claim(db, me, &tenants)).await
-    }
-
-    async fn owned(&self) -> StoreResult<OwnedWork> {
-        let me = self.replica;
-        self.read_in_pool(move |db| read::owned(db, me)).await
-    }
-
-    async fn take_due(&self, query: &DueQuery) -> StoreResult<DueWork> {
-        // The check reads past busy callers' due tasks, of which there may be very many.
-        let is_any_due = if query.busy.is_empty() {
-            self.read_inline(|db| waits::is_any_due(db, query))?
-        } else {
-            let database = self.database.clone();
-            let query = query.clone();
-            spawn_blocking(move || database.read(|db| waits::is_any_due(db, &query))).await??
-        };
-        if !is_any_due {
-            return Ok(DueWork::default());
+    async fn acquire(&self, demand: &Demand) -> StoreResult<Work> {
+        // A takeover always uses the writing connection. That is how an idle server notices a lost file.
+        if !demand.takes_over
+            && !demand.lists_own
+            && let Some(work) = self.read_inline(|db| acquire::if_idle(db, demand))?
+        {
+            return Ok(work);
         }
         let me = self.replica;
-        let query = query.clone();
-        self.write(move |db| waits::take_due(db, me, &query)).await
+        let demand = demand.clone();
+        self.write(move |db| acquire::acquire(db, me, &demand)).await
     }
 
-    async fn children(&self, parent: Uuid) -> StoreResult<Vec<(String, Head)>> {
-        self.read_in_pool(move |db| waits::children(db, parent)).await
+    async fn children(&self, parent: Uuid) -> StoreResult<Vec<StoredChild>> {
+        self.read_in_pool(move |db| links::children(db, parent)).await
     }
 
-    async fn wait_summary(&self, task: Uuid) -> StoreResult<WaitSummary> {
-        self.read_inline(|db| waits::summary(db, task))
+    async fn wait_state(&self, task: Uuid) -> StoreResult<WaitState> {
+        self.read_inline(|db| waits::state(db, task))
     }
 
     async fn sweep(&self, what: Sweep, stamp: i64, limit: i64) -> StoreResult<i64> {
-        self.write(move |db| {
-            if let Sweep::FinishedTasks = what {
-                waits::release_detached(db, stamp, limit)?;
-            }
-            write::sweep(db, what, stamp, limit)
-        })
-        .await
+        self.write(move |db| write::sweep(db, what, stamp, limit)).await
     }
 }

@@ -10,9 +10,10 @@ use uuid::Uuid;
 use super::keys::key;
 use super::read::{self, to_webhook};
 use super::sql::{all, comma_separated, run};
-use super::{Sqlite, search, write};
+use super::{Sqlite, links, search, write};
 use crate::proto::TaskState;
 use crate::store::*;
+use crate::task::Ancestry;
 
 #[async_trait]
 impl OperatorStore for Sqlite {
@@ -51,16 +52,22 @@ impl OperatorStore for Sqlite {
     }
 
     async fn is_needed_by_parent(&self, task: Uuid) -> StoreResult<bool> {
-        let sql = "SELECT 1 FROM children WHERE child = ?1 AND NOT detached";
+        let sql = "SELECT 1 FROM links WHERE child = ?1 AND is_needed";
         self.read_inline(|db| db.prepare_cached(sql)?.exists([key(task)]))
     }
 
-    async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Vec<u8>)>> {
-        let sql =
-            "SELECT task, body FROM notes WHERE task > ?1 AND kind = ?2 ORDER BY task LIMIT +?3";
-        let values = (after.into_bytes(), Note::Ancestry as i32, limit);
-        let note = |row: &Row<'_>| Ok((Uuid::from_bytes(row.get(0)?), row.get(1)?));
-        self.read_in_pool(move |db| all(db, sql, values, note)).await
+    async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Ancestry)>> {
+        let sql = "SELECT child_id, ancestry FROM links WHERE child > ?1 ORDER BY child LIMIT +?2";
+        let link = |row: &Row<'_>| {
+            let child = Uuid::from_bytes(row.get("child_id")?);
+            // One damaged link must not keep every purge from running.
+            let ancestry = links::to_ancestry(row).unwrap_or_else(|cause| {
+                tracing::error!(%cause, %child, "a child's list of ancestors is damaged");
+                Ancestry::default()
+            });
+            Ok((child, ancestry))
+        };
+        self.read_in_pool(move |db| all(db, sql, [key(after), limit], link)).await
     }
 
     async fn count_attached(&self, tasks: &[Uuid]) -> StoreResult<(i64, i64)> {
@@ -71,7 +78,10 @@ impl OperatorStore for Sqlite {
             db.prepare_cached(sql)?.query_map([], belongs)?.map(|it| it.map(i64::from)).sum()
         };
         self.read_in_pool(move |db| {
-            Ok((count(db, "SELECT task FROM hooks")?, count(db, "SELECT task FROM receipts")?))
+            Ok((
+                count(db, "SELECT task FROM webhooks")?,
+                count(db, "SELECT task FROM dedupe_keys")?,
+            ))
         })
         .await
     }
@@ -95,8 +105,9 @@ impl OperatorStore for Sqlite {
 
     async fn finish_purge(&self) -> StoreResult<()> {
         // A webhook has no task if it was registered just as that was deleted.
-        let sql = "DELETE FROM receipts WHERE task NOT IN (SELECT id FROM tasks);
-                   DELETE FROM hooks WHERE task NOT IN (SELECT id FROM tasks);
+        let sql = "DELETE FROM dedupe_keys WHERE task NOT IN (SELECT id FROM tasks);
+                   DELETE FROM webhooks WHERE task NOT IN (SELECT id FROM tasks);
+                   DELETE FROM links WHERE child NOT IN (SELECT key FROM tasks) AND parent NOT IN (SELECT key FROM tasks);
                    DELETE FROM counts WHERE n = 0";
         self.write(|db| db.execute_batch(sql)).await?;
         let database = self.database.clone();
@@ -117,16 +128,16 @@ impl OperatorStore for Sqlite {
     }
 
     async fn retry_webhooks(&self, task: Uuid, id: Option<&str>) -> StoreResult<Vec<String>> {
-        let sql = "UPDATE hooks SET owner = ?3, version = ?4
+        let sql = "UPDATE webhooks SET owner = ?3, version = ?4
                    WHERE task = ?1 AND (?2 IS NULL OR id = ?2)
                      AND cursor < coalesce(
-                         (SELECT seq FROM tasks WHERE key = ?5 AND hooks.owner IS NULL),
-                         (SELECT seq FROM hook_failures f WHERE f.task = ?1 AND f.id = hooks.id))
+                         (SELECT seq FROM tasks WHERE key = ?5 AND webhooks.owner IS NULL),
+                         (SELECT seq FROM webhook_failures f WHERE f.task = ?1 AND f.id = webhooks.id))
                    RETURNING id";
         let values = (
             *task.as_bytes(),
             id.map(String::from),
-            Replica::NOBODY.0,
+            ReplicaId::NOBODY.0,
             Version::random().0,
             key(task),
         );
@@ -137,14 +148,14 @@ impl OperatorStore for Sqlite {
 
     async fn set_paused(&self, agent: &str, is_paused: bool) -> StoreResult<()> {
         let sql = match is_paused {
-            true => "INSERT OR IGNORE INTO paused_agents VALUES (?1)",
-            false => "DELETE FROM paused_agents WHERE tenant = ?1",
+            true => "INSERT OR IGNORE INTO paused_agents (agent) VALUES (?1)",
+            false => "DELETE FROM paused_agents WHERE agent = ?1",
         };
         let agent = agent.to_owned();
         self.write(move |db| run(db, sql, [agent]).map(drop)).await
     }
 
-    async fn other_replicas(&self) -> StoreResult<Vec<(Replica, Option<Vec<u8>>)>> {
+    async fn other_replicas(&self) -> StoreResult<Vec<(ReplicaId, Option<Vec<u8>>)>> {
         Ok(Vec::new())
     }
 }
@@ -155,15 +166,15 @@ fn distinct(tasks: &[Uuid]) -> HashSet<Uuid> {
 
 /// Reads a head, unless it is missing or damaged.
 fn whole_head(db: &Connection, task: Uuid) -> Result<Option<Head>> {
-    let sql = "SELECT * FROM tasks WHERE key = ?1 AND id = ?2";
-    Ok(read::heads(db, sql, params![key(task), task.as_bytes()], 1)?.pop())
+    Ok(read::whole_head(db, key(task))?.filter(|head| head.id == task))
 }
 
 fn delete_tasks(db: &Connection, tasks: &[Uuid]) -> Result<Vec<Uuid>> {
     let mut removable = db.prepare_cached(&format!(
         "SELECT key, id, scope, state FROM tasks
-         WHERE key = ?1 AND id = ?2 AND state IN ({}) AND owner IS NULL
-           AND NOT EXISTS (SELECT 1 FROM children WHERE child = ?1 AND NOT detached)",
+         WHERE key = ?1 AND id = ?2 AND state IN ({})
+           AND NOT EXISTS (SELECT 1 FROM turns WHERE task = ?1)
+           AND NOT EXISTS (SELECT 1 FROM links WHERE child = ?1 AND is_needed)",
         comma_separated(&deletable_states())
     ))?;
     let mut removed = Vec::new();
@@ -171,8 +182,6 @@ fn delete_tasks(db: &Connection, tasks: &[Uuid]) -> Result<Vec<Uuid>> {
         let found = removable.query_row(params![key(*task), task.as_bytes()], |row| row.try_into());
         if let Some(found) = found.optional()? {
             write::remove(db, &[found])?;
-            run(db, "DELETE FROM children WHERE child = ?1", [key(*task)])?;
-            run(db, "DELETE FROM orphans WHERE task = ?1", [key(*task)])?;
             removed.push(*task);
         }
     }
@@ -187,22 +196,22 @@ fn search_webhooks(
 ) -> Result<Vec<WebhookStatus>> {
     let select = |tables: &str, condition: &str| {
         format!(
-            "SELECT h.*, seq, attempts, since, error FROM {tables}
+            "SELECT h.task, h.id, version, cursor, owner, body, seq, attempts, since, error FROM {tables}
              ON f.task = h.task AND f.id = h.id AND seq > cursor WHERE {condition}"
         )
     };
-    let failed = "hook_failures f CROSS JOIN hooks h";
+    let failed = "webhook_failures f CROSS JOIN webhooks h";
     let follows = "(h.task, h.id) > (?2, ?3)";
     let failing = select(failed, "(f.task, f.id) > (?2, ?3)");
     let (sql, of_task) = match which {
         Webhooks::OfTask(task) => {
-            let condition = format!("h.task = ?1 AND {follows} ORDER BY 2");
-            (select("hooks h LEFT JOIN hook_failures f", &condition), Some(task.into_bytes()))
+            let condition = format!("h.task = ?1 AND {follows} ORDER BY h.id");
+            (select("webhooks h LEFT JOIN webhook_failures f", &condition), Some(task.into_bytes()))
         }
         Webhooks::Failing => (format!("{failing} ORDER BY f.task, f.id"), None),
         Webhooks::Unfinished => {
             let owned = select(
-                "hooks h INDEXED BY hooks_by_owner LEFT JOIN hook_failures f",
+                "webhooks h INDEXED BY webhooks_by_owner LEFT JOIN webhook_failures f",
                 &format!("owner IS NOT NULL AND {follows}"),
             );
             (format!("{owned} UNION ALL {failing} AND owner IS NULL ORDER BY 1, 2"), None)
@@ -210,11 +219,11 @@ fn search_webhooks(
     };
     let status = |row: &Row<'_>| {
         let webhook = to_webhook(row)?;
-        let failure = match row.get(6)? {
+        let failure = match row.get("seq")? {
             Some(seq) => {
-                let attempts = row.get(7)?;
-                let since = row.get(8)?;
-                let error = row.get(9)?;
+                let attempts = row.get("attempts")?;
+                let since = row.get("since")?;
+                let error = row.get("error")?;
                 Some(WebhookFailure { seq, attempts, since, error })
             }
             None => None,

@@ -1,24 +1,34 @@
 //! The queries that only read.
 
-use rusqlite::types::Type;
-use rusqlite::{Connection, OptionalExtension, Params, Result, params};
+use rusqlite::{Connection, OptionalExtension, Result, params};
 use uuid::Uuid;
 
 use super::keys::{founder, key};
 use super::packing::Unpacked;
-use super::sql::{all, comma_separated};
+use super::sql::{all, check_against, comma_separated, damaged};
+use super::turns;
 use crate::proto::TaskState;
 use crate::store::*;
 use crate::task::Position;
 
-/// The positions of the last columns of `tasks`. The first two hold the log's first row.
-const OPENING_SEQ: usize = 12;
-const OPENING: usize = 13;
-const CHECKSUM: usize = 14;
+/// The columns that [`to_head`] reads, and then the two that hold the log's first row. It is a macro so
+/// that a query which uses it can be a constant.
+macro_rules! task_columns {
+    () => {
+        "key, id, scope, context, state, stamp, seq, size, attempts, version, checksum, opening_seq, opening"
+    };
+}
+pub(super) use task_columns;
 
-/// Reads a whole row of `tasks`, and checks it against its checksum.
-pub(super) fn to_head(row: &rusqlite::Row<'_>) -> Result<Head> {
-    let head = Head {
+/// The places of the last two among [`task_columns`].
+const OPENING_SEQ: usize = 11;
+const OPENING: usize = 12;
+
+const TASK_BY_KEY: &str = concat!("SELECT ", task_columns!(), " FROM tasks WHERE key = ?1");
+
+/// Reads a row of [`task_columns`], checks it against its checksum, and adds the task's turn.
+pub(super) fn to_head(db: &Connection, row: &rusqlite::Row<'_>) -> Result<Head> {
+    let mut head = Head {
         id: Uuid::from_bytes(row.get(1)?),
         scope: row.get(2)?,
         context_id: row.get(3)?,
@@ -28,66 +38,67 @@ pub(super) fn to_head(row: &rusqlite::Row<'_>) -> Result<Head> {
             seq: row.get(6)?,
             size: row.get(7)?,
         },
-        attempt: row.get(8)?,
-        owner: row.get::<_, Option<i64>>(9)?.map(Replica),
-        version: Version(row.get(10)?),
+        attempts: row.get(8)?,
+        turn: None,
+        version: Version(row.get(9)?),
     };
-    // `a2ad verify` also reads stores of format 1, which lack the column.
-    let stored = row.get_ref(CHECKSUM).map_or(Ok(None), |it| it.as_i64_or_null())?;
-    let is_whole = stored.is_none_or(|it| it == i64::from(checksum::of_head(&head)));
-    if is_whole && key(head.id) == row.get::<_, i64>(0)? {
-        return Ok(head);
+    check_against(row.get(10)?, Some(checksum::of_head(&head)))?;
+    if key(head.id) != row.get::<_, i64>(0)? {
+        return Err(damaged(checksum::Mismatch));
     }
-    Err(rusqlite::Error::FromSqlConversionFailure(
-        CHECKSUM,
-        Type::Integer,
-        checksum::Mismatch.into(),
-    ))
+    if !head.at.state.is_terminal() {
+        head.turn = turns::of_task(db, key(head.id))?;
+    }
+    Ok(head)
 }
 
-/// Reads up to `limit` heads. One that is damaged is logged and left out, so that it fails no other.
-pub(super) fn heads(
-    db: &Connection,
-    sql: &str,
-    params: impl Params,
-    limit: i64,
-) -> Result<Vec<Head>> {
-    heads_and_rows(db, sql, params, limit, |_, _| ())
+/// As [`to_head`], but a damaged head is logged and left out, so that it fails no other.
+fn to_whole_head(db: &Connection, row: &rusqlite::Row<'_>) -> Result<Option<Head>> {
+    match to_head(db, row) {
+        Err(cause) if super::is_permanent(&cause) => {
+            let key: i64 = row.get(0)?;
+            tracing::error!(%cause, key, "a task's head is damaged");
+            Ok(None)
+        }
+        head => head.map(Some),
+    }
 }
 
-/// As [`heads`], and shows `each` every head with its row.
-fn heads_and_rows(
-    db: &Connection,
-    sql: &str,
-    params: impl Params,
-    limit: i64,
-    mut each: impl FnMut(&Head, &rusqlite::Row<'_>),
-) -> Result<Vec<Head>> {
-    let read = |row: &rusqlite::Row<'_>| {
-        let key: i64 = row.get(0)?;
-        Ok(to_head(row)
-            .inspect(|head| each(head, row))
-            .inspect_err(|cause| tracing::error!(%cause, key, "a task's head is damaged"))
-            .ok())
-    };
-    let mut statement = db.prepare_cached(sql)?;
-    let readable = statement.query_map(params, read)?.filter_map(Result::transpose);
-    readable.take(limit as usize).collect()
+/// Reads the head with this key, unless it is missing or damaged.
+pub(super) fn whole_head(db: &Connection, key: i64) -> Result<Option<Head>> {
+    let found = db.prepare_cached(TASK_BY_KEY)?.query_row([key], |row| to_whole_head(db, row));
+    Ok(found.optional()?.flatten())
 }
 
-/// Reads the first three columns of `hooks`.
+/// Reads a row of `webhooks` that has the columns `task`, `id` and `version`.
 pub(super) fn to_webhook_key(row: &rusqlite::Row<'_>) -> Result<WebhookKey> {
     Ok(WebhookKey {
-        task: Uuid::from_bytes(row.get(0)?),
-        id: row.get(1)?,
-        version: Version(row.get(2)?),
+        task: Uuid::from_bytes(row.get("task")?),
+        id: row.get("id")?,
+        version: Version(row.get("version")?),
     })
 }
 
-/// Reads a whole row of `hooks`.
+/// Reads a whole row of `webhooks`.
 pub(super) fn to_webhook(row: &rusqlite::Row<'_>) -> Result<Webhook> {
-    let owner = row.get::<_, Option<i64>>(4)?.map(Replica);
-    Ok(Webhook { key: to_webhook_key(row)?, cursor: row.get(3)?, owner, body: row.get(5)? })
+    Ok(Webhook {
+        key: to_webhook_key(row)?,
+        cursor: row.get("cursor")?,
+        owner: row.get::<_, Option<i64>>("owner")?.map(ReplicaId),
+        body: row.get("body")?,
+    })
+}
+
+/// Reads a whole row of `dedupe_keys`, and checks it against its checksum.
+pub(super) fn to_dedupe_key(row: &rusqlite::Row<'_>) -> Result<DedupeKey> {
+    let found = DedupeKey {
+        key: row.get("key")?,
+        task: Uuid::from_bytes(row.get("task")?),
+        after: row.get("after")?,
+        stamp: row.get("stamp")?,
+    };
+    check_against(row.get("checksum")?, Some(checksum::of_dedupe_key(&found)))?;
+    Ok(found)
 }
 
 /// Calls `read` with the task's head and row. The statement stays open meanwhile, so any query that `read`
@@ -97,14 +108,11 @@ fn with_task<T>(
     task: Uuid,
     read: impl FnOnce(Head, &rusqlite::Row<'_>) -> Result<T>,
 ) -> Result<Option<T>> {
-    // The id is compared after the checksum, so that a damaged one is not taken for another task's.
-    let found =
-        db.prepare_cached("SELECT * FROM tasks WHERE key = ?1")?.query_row([key(task)], |row| {
-            Some(to_head(row)?)
-                .filter(|head| head.id == task)
-                .map(|head| read(head, row))
-                .transpose()
-        });
+    let found = db.prepare_cached(TASK_BY_KEY)?.query_row([key(task)], |row| {
+        let head = to_head(db, row)?;
+        // The id is compared after the checksum, so that a damaged one is not taken for another task's.
+        if head.id == task { read(head, row).map(Some) } else { Ok(None) }
+    });
     Ok(found.optional()?.flatten())
 }
 
@@ -146,9 +154,9 @@ fn log(db: &Connection, task: &rusqlite::Row<'_>, range: LogRange) -> Result<Row
         }
     }
     let mut statement = db.prepare_cached(
-        "SELECT seq, body FROM events WHERE task = ?1 AND bulk = 0 AND seq > ?2 AND seq <= ?3
+        "SELECT seq, body FROM events WHERE task = ?1 AND only_chunks = 0 AND seq > ?2 AND seq <= ?3
          UNION ALL
-         SELECT seq, body FROM events WHERE ?4 AND task = ?1 AND bulk = 1 AND seq > ?2 AND seq <= ?3
+         SELECT seq, body FROM events WHERE ?4 AND task = ?1 AND only_chunks = 1 AND seq > ?2 AND seq <= ?3
          ORDER BY seq",
     )?;
     let mut found = statement.query(params![
@@ -169,8 +177,10 @@ fn log(db: &Connection, task: &rusqlite::Row<'_>, range: LogRange) -> Result<Row
     Ok(rows)
 }
 
+/// The highest key in use. A link may outlast its child, whose key must not be given out again.
 pub(super) fn last_key(db: &Connection) -> Result<i64> {
-    db.query_row("SELECT coalesce(max(key), 0) FROM tasks", [], |row| row.get(0))
+    let sql = "SELECT max(coalesce((SELECT max(key) FROM tasks), 0), coalesce((SELECT max(child) FROM links), 0))";
+    db.query_row(sql, [], |row| row.get(0))
 }
 
 pub(super) fn memory(db: &Connection, scope: &Scope, context_id: &str) -> Result<Option<Vec<u8>>> {
@@ -203,14 +213,15 @@ fn ranges(filter: &Filter) -> Vec<String> {
     ]
 }
 
+/// Shows `each` every head of the page with its row.
 pub(super) fn list(
     db: &Connection,
     filter: &Filter,
     place: ListPosition,
     limit: i64,
-    each: impl FnMut(&Head, &rusqlite::Row<'_>),
+    mut each: impl FnMut(&Head, &rusqlite::Row<'_>),
 ) -> Result<Vec<Head>> {
-    let page = |range| format!("SELECT * {range} AND (stamp, key) < (?5, ?6)");
+    let page = |range| format!("SELECT {} {range} AND (stamp, key) < (?5, ?6)", task_columns!());
     let pages: Vec<_> = ranges(filter).into_iter().map(page).collect();
     // A bare parameter as the limit would make SQLite plan the statement again on every call.
     let sql = format!("{} ORDER BY stamp DESC, key DESC LIMIT +?7", pages.join(" UNION ALL "));
@@ -219,7 +230,18 @@ pub(super) fn list(
     let since = since.unwrap_or(i64::MIN);
     let values = params![scope, context_id, founder, since, place.stamp, key(place.id), limit * 2];
     // The statement's limit leaves room for damaged heads, and rows that are not taken cost nothing.
-    heads_and_rows(db, &sql, values, limit, each)
+    let mut statement = db.prepare_cached(&sql)?;
+    let mut rows = statement.query(values)?;
+    let mut heads = Vec::new();
+    while (heads.len() as i64) < limit
+        && let Some(row) = rows.next()?
+    {
+        if let Some(head) = to_whole_head(db, row)? {
+            each(&head, row);
+            heads.push(head);
+        }
+    }
+    Ok(heads)
 }
 
 pub(super) fn count(db: &Connection, filter: &Filter) -> Result<i64> {
@@ -245,32 +267,17 @@ pub(super) fn count_by_state(db: &Connection) -> Result<Vec<(TaskState, i64)>> {
 }
 
 pub(super) fn dedupe_key(db: &Connection, key: &[u8]) -> Result<Option<DedupeKey>> {
-    db.prepare_cached("SELECT task, after, stamp FROM receipts WHERE key = ?1")?
-        .query_row([key], |row| {
-            let (task, after, stamp) = row.try_into()?;
-            Ok(DedupeKey { key: key.into(), task: Uuid::from_bytes(task), after, stamp })
-        })
+    db.prepare_cached("SELECT * FROM dedupe_keys WHERE key = ?1")?
+        .query_row([key], to_dedupe_key)
         .optional()
 }
 
 pub(super) fn webhooks(db: &Connection, task: Uuid) -> Result<Vec<Webhook>> {
-    all(db, "SELECT * FROM hooks WHERE task = ?1 ORDER BY id", [task.as_bytes()], to_webhook)
+    all(db, "SELECT * FROM webhooks WHERE task = ?1 ORDER BY id", [task.as_bytes()], to_webhook)
 }
 
 /// Whether the webhook replaces one that its task already has, or the task has room for another.
 pub(super) fn webhook_fits(db: &Connection, key: &WebhookKey) -> Result<bool> {
-    db.prepare_cached("SELECT count(*) < ?3 OR max(id = ?2) FROM hooks WHERE task = ?1")?
+    db.prepare_cached("SELECT count(*) < ?3 OR max(id = ?2) FROM webhooks WHERE task = ?1")?
         .query_row(params![key.task.as_bytes(), key.id, WEBHOOKS_PER_TASK], |row| row.get(0))
-}
-
-pub(super) fn owned(db: &Connection, me: Replica) -> Result<OwnedWork> {
-    Ok(OwnedWork {
-        tasks: heads(db, "SELECT * FROM tasks WHERE owner = ?1", [me.0], i64::MAX)?,
-        webhooks: all(
-            db,
-            "SELECT task, id, version FROM hooks WHERE owner = ?1",
-            [me.0],
-            to_webhook_key,
-        )?,
-    })
 }

@@ -9,7 +9,7 @@ use super::read;
 use super::sql::{all, comma_separated};
 use crate::store::*;
 
-/// The condition that `scope` has the tenant ?1 and the caller ?2, where those are set.
+/// The condition that `scope` has the agent ?1 and the caller ?2, where those are set.
 const IS_WANTED: &str = "(?1 IS NULL OR substr(scope, 1, instr(scope, '/') - 1) = ?1)
                      AND (?2 IS NULL OR substr(scope, instr(scope, '/') + 1) = ?2)";
 
@@ -42,7 +42,7 @@ pub(super) fn search(
     while (page.len() as i64) < limit
         && let Some((stamp, key, range)) = newest.pop()
     {
-        page.extend(read::heads(db, "SELECT * FROM tasks WHERE key = ?1", [key], 1)?);
+        page.extend(read::whole_head(db, key)?);
         newest.extend(next(range, stamp, key)?);
     }
     Ok(page)
@@ -50,12 +50,12 @@ pub(super) fn search(
 
 /// The scope and state of each range. In a context, one range holds all of a scope's states.
 fn ranges(db: &Connection, search: &Search, states: &str) -> Result<Vec<(String, Option<i32>)>> {
-    let Search { tenant, caller, context_id, .. } = search;
+    let Search { agent, caller, context_id, .. } = search;
     let Some(context) = context_id else {
         let sql = format!(
             "SELECT scope, state FROM counts WHERE n > 0 AND state IN ({states}) AND {IS_WANTED}"
         );
-        return all(db, &sql, [tenant, caller], |row| row.try_into());
+        return all(db, &sql, [agent, caller], |row| row.try_into());
     };
     let sql = format!(
         "WITH RECURSIVE scopes (scope) AS (
@@ -66,7 +66,7 @@ fn ranges(db: &Connection, search: &Search, states: &str) -> Result<Vec<(String,
          SELECT scope, NULL FROM (SELECT scope FROM scopes UNION SELECT scope FROM tasks WHERE key = ?4)
          WHERE scope <> '' AND {IS_WANTED}"
     );
-    all(db, &sql, params![tenant, caller, context, founder(context)], |row| row.try_into())
+    all(db, &sql, params![agent, caller, context, founder(context)], |row| row.try_into())
 }
 
 /// The query for the stamp and key that follow the stamp ?6 and the key ?7 in a range. The parameters

@@ -1,9 +1,12 @@
 //! Running statements, and putting values into them.
 
-use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ValueRef};
+use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, Type, ValueRef};
 use rusqlite::{Connection, Params, Result, ToSql};
 
+use crate::error::BoxError;
 use crate::store::Scope;
+use crate::store::checksum::Mismatch;
+use crate::task::{AwaitedChildren, Phase, WokenBy};
 
 /// Runs a statement, and returns how many rows it changed.
 pub(super) fn run(db: &Connection, sql: &str, params: impl Params) -> Result<usize> {
@@ -25,18 +28,60 @@ pub(super) fn comma_separated(numbers: &[i32]) -> String {
     numbers.iter().map(i32::to_string).collect::<Vec<_>>().join(", ")
 }
 
-/// A scope is stored as `tenant/caller`, which is unambiguous since a tenant's name has no slash.
+/// Makes the permanent error for a row that cannot be what was written.
+pub(super) fn damaged(cause: impl Into<BoxError>) -> rusqlite::Error {
+    rusqlite::Error::FromSqlConversionFailure(0, Type::Blob, cause.into())
+}
+
+/// Fails if a row has a `stored` checksum that is not the `expected` one.
+pub(super) fn check_against(stored: Option<u32>, expected: Option<u32>) -> Result<()> {
+    if stored.is_none() || stored == expected { Ok(()) } else { Err(damaged(Mismatch)) }
+}
+
+/// A scope is stored as `agent/caller`, which is unambiguous since an agent's name has no slash.
 /// The text is never empty: on some processors SQLite is many times slower to compare an empty
 /// parameter.
 impl ToSql for Scope {
     fn to_sql(&self, place: Assign<'_>) -> Result<()> {
-        [&self.tenant, "/", &self.caller].concat().to_sql(place)
+        [&self.agent, "/", &self.caller].concat().to_sql(place)
     }
 }
 
 impl FromSql for Scope {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
-        let (tenant, caller) = value.as_str()?.split_once('/').ok_or(FromSqlError::InvalidType)?;
-        Ok(Self { tenant: tenant.into(), caller: caller.into() })
+        let (agent, caller) = value.as_str()?.split_once('/').ok_or(FromSqlError::InvalidType)?;
+        Ok(Self { agent: agent.into(), caller: caller.into() })
+    }
+}
+
+impl FromSql for Phase {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        Self::numbered(i32::column_result(value)?).ok_or(FromSqlError::InvalidType)
+    }
+}
+
+impl FromSql for AwaitedChildren {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        Self::numbered(i32::column_result(value)?).ok_or(FromSqlError::InvalidType)
+    }
+}
+
+impl ToSql for WokenBy {
+    fn to_sql(&self, place: Assign<'_>) -> Result<()> {
+        let number: i64 = match self {
+            Self::Children => 1,
+            Self::Timer => 2,
+        };
+        number.to_sql(place)
+    }
+}
+
+impl FromSql for WokenBy {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        match value.as_i64()? {
+            1 => Ok(Self::Children),
+            2 => Ok(Self::Timer),
+            number => Err(FromSqlError::OutOfRange(number)),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! Paused agents, failed deliveries and the backlog.
+//! Paused agents, cards, failed deliveries and the backlog.
 
 use rusqlite::{Connection, OptionalExtension, Result, params};
 use tonic::async_trait;
@@ -6,13 +6,13 @@ use uuid::Uuid;
 
 use super::Sqlite;
 use super::keys::key;
-use super::sql::all;
+use super::sql::{all, run};
 use crate::store::*;
 
 #[async_trait]
 impl StatusStore for Sqlite {
     async fn report(&self, _status: Vec<u8>) -> StoreResult<Vec<String>> {
-        let sql = "SELECT tenant FROM paused_agents ORDER BY tenant";
+        let sql = "SELECT agent FROM paused_agents ORDER BY agent";
         self.read_inline(|db| all(db, sql, [], |row| row.get(0)))
     }
 
@@ -21,8 +21,8 @@ impl StatusStore for Sqlite {
         key: &WebhookKey,
         failure: WebhookFailure,
     ) -> StoreResult<Option<i64>> {
-        let sql = "INSERT INTO hook_failures
-                   SELECT task, id, ?4, ?5, ?6, ?7 FROM hooks WHERE task = ?1 AND id = ?2 AND version = ?3
+        let sql = "INSERT INTO webhook_failures (task, id, seq, attempts, since, error)
+                   SELECT task, id, ?4, ?5, ?6, ?7 FROM webhooks WHERE task = ?1 AND id = ?2 AND version = ?3
                    ON CONFLICT DO UPDATE SET seq = ?4, attempts = ?5, error = ?7, since = iif(seq = ?4, min(since, ?6), ?6)
                    RETURNING since";
         let WebhookKey { task, id, version } = key.clone();
@@ -34,17 +34,32 @@ impl StatusStore for Sqlite {
         .await
     }
 
+    async fn card(&self, agent: &str) -> StoreResult<Option<Vec<u8>>> {
+        let sql = "SELECT body FROM cards WHERE agent = ?1";
+        self.read_inline(|db| Ok(all(db, sql, [agent], |row| row.get(0))?.pop()))
+    }
+
+    async fn put_card(&self, agent: &str, body: Vec<u8>) -> StoreResult<()> {
+        let sql = "INSERT OR REPLACE INTO cards (agent, body) VALUES (?1, ?2)";
+        let agent = agent.to_owned();
+        self.write(move |db| run(db, sql, (agent, body)).map(drop)).await
+    }
+
     async fn backlog(&self) -> StoreResult<Backlog> {
         self.read_in_pool(|db| backlog(&*db.unchecked_transaction()?)).await
     }
 }
 
 fn backlog(db: &Connection) -> Result<Backlog> {
-    let sql = "SELECT tenant, count(*) FROM waits INDEXED BY waits_by_tenant
-               WHERE awaited IS NOT NULL GROUP BY tenant ORDER BY tenant";
-    let mut backlog = Backlog { parked: all(db, sql, [], |row| row.try_into())?, ..<_>::default() };
-    let sql = "SELECT h.task, cursor, since FROM hooks h INDEXED BY hooks_by_owner
-               LEFT JOIN hook_failures f ON f.task = h.task AND f.id = h.id AND seq > cursor
+    let sql = "SELECT agent, sum(phase = 1), min(due) FILTER (WHERE phase = 1), sum(phase = 3)
+               FROM turns WHERE owner IS NULL GROUP BY agent ORDER BY agent";
+    let agents = all(db, sql, [], |row| {
+        let (agent, queued, queued_since, parked) = row.try_into()?;
+        Ok(AgentBacklog { agent, queued, queued_since, parked })
+    })?;
+    let mut backlog = Backlog { agents, ..Backlog::default() };
+    let sql = "SELECT h.task, cursor, since FROM webhooks h INDEXED BY webhooks_by_owner
+               LEFT JOIN webhook_failures f ON f.task = h.task AND f.id = h.id AND seq > cursor
                WHERE owner IS NOT NULL";
     let webhooks: Vec<([u8; 16], i64, Option<i64>)> = all(db, sql, [], |row| row.try_into())?;
     let mut events = db.prepare_cached("SELECT max(seq - ?2, 0) FROM tasks WHERE key = ?1")?;

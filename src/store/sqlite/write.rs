@@ -6,9 +6,8 @@ use uuid::Uuid;
 
 use super::keys::{founder, key};
 use super::packing::pack;
-use super::read::{self, to_webhook_key};
 use super::sql::{all, comma_separated, run};
-use super::waits;
+use super::{links, read, turns, waits};
 use crate::proto::TaskState;
 use crate::store::*;
 
@@ -26,7 +25,7 @@ impl<'a> CountChanges<'a> {
 
     fn save(self, db: &Connection) -> Result<()> {
         for ((scope, state), n) in self.0.into_iter().filter(|(_, n)| *n != 0) {
-            let sql = "INSERT INTO counts VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET n = n + ?3";
+            let sql = "INSERT INTO counts (scope, state, n) VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET n = n + ?3";
             run(db, sql, params![scope, state as i32, n])?;
         }
         Ok(())
@@ -44,22 +43,27 @@ pub(super) fn commit(db: &Connection, batch: &Batch) -> Result<(Vec<Uuid>, usize
             for (_, child) in &write.children {
                 bytes += put_task(db, child, &mut counts)?.unwrap_or_default();
             }
-            write.with_children().try_for_each(|write| waits::put(db, write))?;
             continue;
         }
         for Write { head, .. } in write.with_children() {
-            if read::head(db, head.id)?.is_none_or(|stored| stored.version != head.version) {
+            if !is_stored(db, head)? {
                 lost.push(head.id);
             }
         }
     }
     counts.save(db)?;
     for Cursor { key, seq, finished } in &batch.cursors {
-        let sql = "UPDATE hooks SET cursor = max(cursor, ?4), owner = iif(?5, NULL, owner)
+        let sql = "UPDATE webhooks SET cursor = max(cursor, ?4), owner = iif(?5, NULL, owner)
                    WHERE task = ?1 AND id = ?2 AND version = ?3";
         run(db, sql, params![key.task.as_bytes(), key.id, key.version.0, seq, finished])?;
     }
     Ok((lost, bytes))
+}
+
+/// Whether an earlier try of the same commit has stored this head.
+fn is_stored(db: &Connection, head: &Head) -> Result<bool> {
+    db.prepare_cached("SELECT 1 FROM tasks WHERE key = ?1 AND version = ?2")?
+        .exists([key(head.id), head.version.0])
 }
 
 /// Returns how many bytes were stored, or `None` if the write has lost a race or was stored before.
@@ -74,6 +78,10 @@ fn put_task<'a>(
         return Ok(None);
     }
     put_rest(db, write, rest)?;
+    if write.changes_turn() {
+        turns::put(db, &write.head)?;
+    }
+    waits::put(db, write)?;
     counts.add(&write.head.scope, write.head.at.state, 1);
     if let Some(base) = write.base {
         counts.add(&write.head.scope, base.state, -1);
@@ -88,7 +96,7 @@ fn split_opening<'a>(write: &Write, rows: &'a [Row]) -> (Option<&'a Row>, &'a [R
     let is_log_empty = write.base.is_none_or(|base| base.state == TaskState::Unspecified);
     match rows {
         [first, rest @ ..]
-            if is_log_empty && !first.only_artifacts && first.body.len() <= OPENING_BYTES =>
+            if is_log_empty && !first.only_chunks && first.body.len() <= OPENING_BYTES =>
         {
             (Some(first), rest)
         }
@@ -99,7 +107,9 @@ fn split_opening<'a>(write: &Write, rows: &'a [Row]) -> (Option<&'a Row>, &'a [R
 /// Stores the head. Returns false, and stores nothing, if the write has lost a race.
 fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<bool> {
     if let Some(dedupe_key) = &write.dedupe_key
-        && read::dedupe_key(db, &dedupe_key.key)?.is_some()
+        && db
+            .prepare_cached("SELECT 1 FROM dedupe_keys WHERE key = ?1")?
+            .exists([&dedupe_key.key])?
     {
         return Ok(false);
     }
@@ -108,56 +118,60 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
     {
         return Ok(false);
     }
-    let Head { id, scope, context_id, at, attempt, owner, version } = &write.head;
+    let Head { id, scope, context_id, at, attempts, version, .. } = &write.head;
     let key = key(*id);
     let state = at.state as i32;
-    let owner = owner.map(|owner| owner.0);
     let (opening_seq, opening) = opening.map(|row| (row.seq, &row.body)).unzip();
     let checksum = checksum::of_head(&write.head);
+    let Some(base) = write.base else {
+        let is_founder = founder(context_id) == Some(key);
+        let inserted = run(
+            db,
+            "INSERT OR IGNORE INTO tasks (key, state, stamp, seq, size, attempts, version, checksum, id, scope, context, founder, opening_seq, opening)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)",
+            params![key, state, at.stamp, at.seq, at.size, attempts, version.0, checksum, id.as_bytes(), scope, context_id, is_founder, opening_seq, opening],
+        );
+        return Ok(inserted? == 1);
+    };
     // SQLite rewrites each index whose columns a statement sets, and a chunk changes none of them.
-    if let Some(base) = write.base.filter(|_| write.rows.iter().all(|row| row.only_artifacts)) {
-        let sql = "UPDATE tasks SET seq = ?4, size = ?5, attempt = ?6, version = ?8, checksum = ?10
-                   WHERE key = ?1 AND version = ?9 AND state = ?2 AND stamp = ?3 AND owner IS ?7";
-        let values = params![
-            key,
-            state,
-            at.stamp,
-            at.seq,
-            at.size,
-            attempt,
-            owner,
-            version.0,
-            base.version.0,
-            checksum
-        ];
-        if run(db, sql, values)? == 1 {
+    if write.rows.iter().all(|row| row.only_chunks) {
+        let updated = run(
+            db,
+            "UPDATE tasks SET seq = ?4, size = ?5, attempts = ?6, version = ?7, checksum = ?8
+             WHERE key = ?1 AND version = ?9 AND state = ?2 AND stamp = ?3",
+            params![
+                key,
+                state,
+                at.stamp,
+                at.seq,
+                at.size,
+                attempts,
+                version.0,
+                checksum,
+                base.version.0
+            ],
+        );
+        if updated? == 1 {
             return Ok(true);
         }
     }
-    let changed = match write.base {
-        None => run(
-            db,
-            "INSERT OR IGNORE INTO tasks VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)",
-            params![key, id.as_bytes(), scope, context_id, state, at.stamp, at.seq, at.size, attempt, owner, version.0, founder(context_id) == Some(key), opening_seq, opening, checksum],
-        ),
-        Some(base) => run(
-            db,
-            "UPDATE tasks SET state = ?2, stamp = ?3, seq = ?4, size = ?5, attempt = ?6, owner = ?7, version = ?8, checksum = ?10,
-                 opening_seq = coalesce(?11, opening_seq), opening = coalesce(?12, opening)
-             WHERE key = ?1 AND version = ?9",
-            params![key, state, at.stamp, at.seq, at.size, attempt, owner, version.0, base.version.0, checksum, opening_seq, opening],
-        ),
-    };
-    Ok(changed? == 1)
+    let updated = run(
+        db,
+        "UPDATE tasks SET state = ?2, stamp = ?3, seq = ?4, size = ?5, attempts = ?6, version = ?7, checksum = ?8,
+             opening_seq = coalesce(?10, opening_seq), opening = coalesce(?11, opening)
+         WHERE key = ?1 AND version = ?9",
+        params![key, state, at.stamp, at.seq, at.size, attempts, version.0, checksum, base.version.0, opening_seq, opening],
+    );
+    Ok(updated? == 1)
 }
 
 fn put_rest(db: &Connection, write: &Write, rows: &[Row]) -> Result<()> {
     let task = write.head.id.as_bytes();
-    for Row { seq, only_artifacts, body } in rows {
+    for Row { seq, only_chunks, body } in rows {
         run(
             db,
-            "INSERT INTO events VALUES (?1, ?2, ?3, ?4)",
-            params![task, only_artifacts, seq, body],
+            "INSERT INTO events (task, only_chunks, seq, body) VALUES (?1, ?2, ?3, ?4)",
+            params![task, only_chunks, seq, body],
         )?;
     }
     for (note, body) in [(Note::TurnRequest, &write.request), (Note::Checkpoint, &write.checkpoint)]
@@ -165,12 +179,12 @@ fn put_rest(db: &Connection, write: &Write, rows: &[Row]) -> Result<()> {
         if let Some(body) = body {
             run(
                 db,
-                "INSERT OR REPLACE INTO notes VALUES (?1, ?2, ?3)",
+                "INSERT OR REPLACE INTO notes (task, kind, body) VALUES (?1, ?2, ?3)",
                 params![task, note as i32, body],
             )?;
         }
     }
-    if write.base.is_some() && write.head.owner.is_none() && write.request.is_none() {
+    if write.base.is_some() && write.head.turn.is_none() && write.request.is_none() {
         run(
             db,
             "DELETE FROM notes WHERE task = ?1 AND kind = ?2",
@@ -179,30 +193,31 @@ fn put_rest(db: &Connection, write: &Write, rows: &[Row]) -> Result<()> {
     }
     if let Some(body) = &write.memory {
         let Head { scope, context_id, at, .. } = &write.head;
-        let sql = "INSERT OR REPLACE INTO memories VALUES (?1, ?2, ?3, ?4, ?5)";
+        let sql = "INSERT OR REPLACE INTO memories (context, scope, founder, stamp, body) VALUES (?1, ?2, ?3, ?4, ?5)";
         run(db, sql, params![context_id, scope, founder(context_id), at.stamp, body])?;
     }
     if let Some(key) = &write.freed_key {
-        run(db, "DELETE FROM receipts WHERE key = ?1 AND task = ?2", params![key, task])?;
+        run(db, "DELETE FROM dedupe_keys WHERE key = ?1 AND task = ?2", params![key, task])?;
     }
-    if let Some(DedupeKey { key, after, stamp, .. }) = &write.dedupe_key {
-        run(db, "INSERT INTO receipts VALUES (?1, ?2, ?3, ?4)", params![key, task, after, stamp])?;
+    if let Some(dedupe_key @ DedupeKey { key, task, after, stamp }) = &write.dedupe_key {
+        let sql = "INSERT INTO dedupe_keys (key, task, after, stamp, checksum) VALUES (?1, ?2, ?3, ?4, ?5)";
+        let checksum = checksum::of_dedupe_key(dedupe_key);
+        run(db, sql, params![key, task.as_bytes(), after, stamp, checksum])?;
     }
     write.webhook.iter().try_for_each(|webhook| put_webhook(db, webhook))
 }
 
 pub(super) fn put_note(db: &Connection, task: Uuid, note: Note, body: &[u8]) -> Result<()> {
-    let sql =
-        "INSERT OR REPLACE INTO notes SELECT id, ?3, ?4 FROM tasks WHERE key = ?1 AND id = ?2";
+    let sql = "INSERT OR REPLACE INTO notes (task, kind, body) SELECT id, ?3, ?4 FROM tasks WHERE key = ?1 AND id = ?2";
     run(db, sql, params![key(task), task.as_bytes(), note as i32, body]).map(drop)
 }
 
 pub(super) fn delete_dedupe_key(db: &Connection, key: &[u8], stamp: i64) -> Result<()> {
-    run(db, "DELETE FROM receipts WHERE key = ?1 AND stamp <= ?2", params![key, stamp]).map(drop)
+    run(db, "DELETE FROM dedupe_keys WHERE key = ?1 AND stamp <= ?2", params![key, stamp]).map(drop)
 }
 
 pub(super) fn put_webhook(db: &Connection, webhook: &Webhook) -> Result<()> {
-    let sql = "INSERT INTO hooks VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+    let sql = "INSERT INTO webhooks (task, id, version, cursor, owner, body) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
                ON CONFLICT DO UPDATE SET version = ?3, body = ?6,
                    owner = iif(owner IS NULL AND cursor >= ?4, ?5, coalesce(?5, 0))";
     let Webhook { key, body, cursor, owner } = webhook;
@@ -211,25 +226,8 @@ pub(super) fn put_webhook(db: &Connection, webhook: &Webhook) -> Result<()> {
 }
 
 pub(super) fn delete_webhook(db: &Connection, task: Uuid, id: &str) -> Result<()> {
-    run(db, "DELETE FROM hooks WHERE task = ?1 AND id = ?2", params![task.as_bytes(), id]).map(drop)
-}
-
-/// Only one server uses the file at a time, so any other owner is dead. `tenants` is a JSON array.
-pub(super) fn claim(db: &Connection, me: Replica, tenants: &str) -> Result<OwnedWork> {
-    let tasks = "UPDATE tasks SET owner = ?1, version = ?2 WHERE key IN (
-                     SELECT key FROM (SELECT key, scope FROM tasks INDEXED BY tasks_by_owner WHERE owner < ?1
-                            UNION ALL SELECT key, scope FROM tasks INDEXED BY tasks_by_owner WHERE owner > ?1)
-                     WHERE substr(scope, 1, instr(scope, '/') - 1) IN (SELECT value FROM json_each(?3)) LIMIT +?4)
-                 RETURNING *";
-    let webhooks = "UPDATE hooks SET owner = ?1, version = ?2 WHERE rowid IN (
-                     SELECT rowid FROM hooks WHERE owner < ?1 UNION ALL SELECT rowid FROM hooks WHERE owner > ?1
-                     LIMIT +?3)
-                 RETURNING task, id, version";
-    let version = Version::random().0;
-    Ok(OwnedWork {
-        tasks: read::heads(db, tasks, params![me.0, version, tenants, CLAIM_LIMIT], i64::MAX)?,
-        webhooks: all(db, webhooks, params![me.0, version, CLAIM_LIMIT], to_webhook_key)?,
-    })
+    run(db, "DELETE FROM webhooks WHERE task = ?1 AND id = ?2", params![task.as_bytes(), id])
+        .map(drop)
 }
 
 pub(super) fn sweep(db: &Connection, what: Sweep, stamp: i64, limit: i64) -> Result<i64> {
@@ -242,14 +240,15 @@ pub(super) fn sweep(db: &Connection, what: Sweep, stamp: i64, limit: i64) -> Res
         return Ok(run(db, sql, [stamp, limit])? as i64);
     }
     if let Sweep::DedupeKeys = what {
-        let sql = "DELETE FROM receipts WHERE key IN (SELECT key FROM receipts WHERE stamp < ?1 LIMIT +?2)";
+        let sql = "DELETE FROM dedupe_keys WHERE key IN (SELECT key FROM dedupe_keys WHERE stamp < ?1 LIMIT +?2)";
         return Ok(run(db, sql, [stamp, limit])? as i64);
     }
     let sql = format!(
         "SELECT t.key, t.id, c.scope, c.state FROM counts c CROSS JOIN tasks t INDEXED BY tasks_by_state USING (scope, state)
-         WHERE c.state IN ({}) AND t.stamp < ?1 AND t.owner IS NULL
-           AND NOT EXISTS (SELECT 1 FROM hooks WHERE task = t.id AND owner IS NOT NULL)
-           AND NOT EXISTS (SELECT 1 FROM children WHERE child = t.key)
+         WHERE c.state IN ({}) AND t.stamp < ?1
+           AND NOT EXISTS (SELECT 1 FROM turns WHERE task = t.key)
+           AND NOT EXISTS (SELECT 1 FROM webhooks WHERE task = t.id AND owner IS NOT NULL)
+           AND NOT EXISTS (SELECT 1 FROM links WHERE child = t.key AND is_needed)
          LIMIT +?2",
         comma_separated(&what.states())
     );
@@ -265,7 +264,8 @@ pub(super) fn remove(db: &Connection, tasks: &[(i64, Vec<u8>, Scope, i32)]) -> R
     for (key, id, scope, state) in tasks {
         run(db, "DELETE FROM tasks WHERE key = ?1", [key])?;
         run(db, "DELETE FROM waits WHERE task = ?1", [key])?;
-        for table in ["events", "notes", "hooks"] {
+        links::forget(db, *key)?;
+        for table in ["events", "notes", "webhooks"] {
             run(db, &format!("DELETE FROM {table} WHERE task = ?1"), [id])?;
         }
         counts.add(scope, state_from(*state), -1);

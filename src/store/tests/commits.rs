@@ -1,5 +1,6 @@
 //! What a commit stores, and which of two writes wins.
 
+use super::queues::queued;
 use super::*;
 
 on_each_back_end! {
@@ -8,9 +9,11 @@ on_each_back_end! {
     a_repeated_commit_changes_nothing,
     a_commit_that_overlaps_its_own_retry_applies_once,
     of_racing_writes_exactly_one_wins,
-    a_taken_receipt_makes_its_write_lose,
-    a_receipt_is_forgotten_only_if_no_newer,
-    the_assignment_goes_with_the_owner_and_the_checkpoint_stays,
+    a_taken_dedupe_key_makes_its_write_lose,
+    a_dedupe_key_is_forgotten_only_if_no_newer,
+    a_dedupe_key_is_freed_only_by_a_winning_write_of_its_own_task,
+    a_card_is_kept_for_each_agent_and_replaced,
+    the_request_goes_with_the_turn_and_the_checkpoint_stays,
 }
 
 /// Adds one of everything that a write can carry.
@@ -18,7 +21,7 @@ fn laden(write: Write, text: &str) -> Write {
     write.with_dedupe_key(text, 5).with(|it| {
         it.request = Some(format!("do {text}").into());
         it.checkpoint = Some(format!("at {text}").into());
-        it.webhook = Some(webhook(it.head.id, text, 0, it.head.owner));
+        it.webhook = Some(webhook(it.head.id, text, 0, it.head.owner()));
     })
 }
 
@@ -51,7 +54,7 @@ async fn a_stale_write_loses_whole_and_spares_its_batch(site: Site) {
     let old = store.put(running(store.replica())).await;
     let new = store.put(advance(&old, Working).with(|it| it.request = Some("kept".into()))).await;
 
-    let stale = laden(advance(&old, Failed), "stale").with(|it| it.head.owner = None);
+    let stale = laden(advance(&old, Failed), "stale");
     let unknown = advance(&create(Working, 1).head, Failed);
     let gone = unknown.head.id;
     let both = batch([stale, create(Completed, 1), unknown]);
@@ -122,7 +125,7 @@ async fn of_racing_writes_exactly_one_wins(site: Site) {
     }
 }
 
-async fn a_taken_receipt_makes_its_write_lose(site: Site) {
+async fn a_taken_dedupe_key_makes_its_write_lose(site: Site) {
     let store = site.open().await;
     let twins = batch([(); 2].map(|()| create(Submitted, 1).with_dedupe_key("key", 1)));
     let lost = store.commit(&twins).await.unwrap();
@@ -140,7 +143,7 @@ async fn a_taken_receipt_makes_its_write_lose(site: Site) {
     assert_eq!(store.counts().await, [(Submitted, 1), (InputRequired, 1)]);
 }
 
-async fn a_receipt_is_forgotten_only_if_no_newer(site: Site) {
+async fn a_dedupe_key_is_forgotten_only_if_no_newer(site: Site) {
     let store = site.open().await;
     store.put_all(["key", "other"].map(|key| create(Completed, 1).with_dedupe_key(key, 10))).await;
     store.delete_dedupe_key(b"key", 9).await.unwrap();
@@ -151,7 +154,32 @@ async fn a_receipt_is_forgotten_only_if_no_newer(site: Site) {
     store.put(create(Completed, 1).with_dedupe_key("key", 11)).await;
 }
 
-async fn the_assignment_goes_with_the_owner_and_the_checkpoint_stays(site: Site) {
+async fn a_dedupe_key_is_freed_only_by_a_winning_write_of_its_own_task(site: Site) {
+    let store = site.open().await;
+    let tasks = [create(Working, 1).with_dedupe_key("key", 1), create(Working, 1)];
+    let [own, other] = store.put_all(tasks).await.try_into().unwrap();
+    let freeing = |head| Write { freed_key: Some("key".into()), ..advance(head, Failed) };
+    let stale = Head { version: Version::random(), ..own.clone() };
+    assert!(store.loses(freeing(&stale)).await);
+    store.put(freeing(&other)).await;
+    assert!(store.dedupe_key(b"key").await.unwrap().is_some());
+    store.put(freeing(&own)).await;
+    assert_eq!(store.dedupe_key(b"key").await.unwrap(), None);
+}
+
+async fn a_card_is_kept_for_each_agent_and_replaced(site: Site) {
+    let store = site.open().await;
+    for (agent, body) in [("", "old"), ("b", "other"), ("", "new")] {
+        store.status().put_card(agent, body.into()).await.unwrap();
+    }
+    drop(store);
+    let store = site.open().await;
+    for (agent, body) in [("", Some("new")), ("b", Some("other")), ("c", None)] {
+        assert_eq!(store.status().card(agent).await.unwrap(), body.map(Vec::from));
+    }
+}
+
+async fn the_request_goes_with_the_turn_and_the_checkpoint_stays(site: Site) {
     let store = site.open().await;
     let mut head = store.put(laden(running(store.replica()), "a")).await;
     let task = head.id;
@@ -163,10 +191,11 @@ async fn the_assignment_goes_with_the_owner_and_the_checkpoint_stays(site: Site)
     };
     head = store.put(laden(advance(&head, Working), "b")).await;
     assert_eq!(notes().await, ["do b", "at b"]);
-    let handed_over = advance(&head, Working).with(|it| it.head.owner = Some(Replica::NOBODY));
+    let handed_over =
+        advance(&head, Working).with(|it| it.head.turn = queued("alice", 1).head.turn);
     head = store.put(handed_over).await;
     assert_eq!(notes().await, ["do b", "at b"]);
-    store.put(advance(&head, InputRequired).with(|it| it.head.owner = None)).await;
+    store.put(advance(&head, InputRequired)).await;
     assert_eq!(notes().await, ["", "at b"]);
 }
 

@@ -4,20 +4,30 @@ use tokio_postgres::{Client, SimpleQueryMessage};
 
 use super::*;
 
-/// 40,000 finished tasks, each with a webhook and a wait, and one with a long log. Half of them
-/// share one context, and the rest are in contexts of 20.
+/// 40,000 finished tasks, each with a webhook, a wait and a link, and one with a long log. Half of them
+/// share one context, and the rest are in contexts of 20. Another agent has 30,000 turns, of which
+/// a third each are queued, running and parked.
 const FILL: &str = "
     INSERT INTO a2ad_tasks
     SELECT lpad(n::text, 32, '0')::uuid, '', '', CASE WHEN n > 20000 THEN 'long' ELSE (n / 20)::text END,
-           3 + n % 2, n, 1, 1, 1, NULL, 1, '3'::xid8
+           3 + n % 2, n, 1, 1, 1, 1, '3'::xid8
     FROM generate_series(1, 40000) n;
     INSERT INTO a2ad_events SELECT id, false, 1, 'row' FROM a2ad_tasks;
-    INSERT INTO a2ad_hooks SELECT id, 'a', 1, 1, NULL, 'hook' FROM a2ad_tasks;
+    INSERT INTO a2ad_webhooks SELECT id, 'a', 1, 1, NULL, 'hook' FROM a2ad_tasks ON CONFLICT DO NOTHING;
+    INSERT INTO a2ad_dedupe_keys SELECT uuid_send(id), id, 0, 1 FROM a2ad_tasks;
     INSERT INTO a2ad_events SELECT lpad('1', 32, '0')::uuid, true, n, 'row' FROM generate_series(2, 40000) n;
-    INSERT INTO a2ad_waits (task, tenant, caller, working, awaited, until) SELECT id, '', '', 1, 2, 99999 FROM a2ad_tasks
-    ON CONFLICT DO NOTHING;
-    INSERT INTO a2ad_children SELECT id, id, 'a', false FROM a2ad_tasks WHERE state = 4;
-    INSERT INTO a2ad_counts VALUES ('', '', 3, 0, 20000), ('', '', 4, 0, 20000)";
+    INSERT INTO a2ad_waits (task, working, awaited, mark_news) SELECT id, 1, 2, 9999 FROM a2ad_tasks ON CONFLICT DO NOTHING;
+    INSERT INTO a2ad_links (child, parent, key, is_detached, agent, is_needed, cancel_due)
+    SELECT id, id, 'a', false, 'busy', state = 4, 99999 FROM a2ad_tasks;
+    INSERT INTO a2ad_counts VALUES ('', '', 3, 0, 20000), ('', '', 4, 0, 20000);
+    INSERT INTO a2ad_tasks SELECT lpad(n::text, 32, '0')::uuid, 'busy', (n % 100)::text, '', 2, n, 1, 1, 1, 1
+    FROM generate_series(50001, 80000) n;
+    INSERT INTO a2ad_turns SELECT id, agent, caller, 1 + stamp % 3, stamp, CASE WHEN stamp % 3 = 1 THEN 8 END, false
+    FROM a2ad_tasks WHERE agent = 'busy';
+    INSERT INTO a2ad_replicas VALUES (8, now() + '1 hour', 3)";
+
+const TABLES: [&str; 8] =
+    ["tasks", "events", "webhooks", "dedupe_keys", "counts", "waits", "links", "turns"];
 
 fn calls() -> Vec<String> {
     let id = format!("{:032}", 1);
@@ -27,7 +37,9 @@ fn calls() -> Vec<String> {
     let search = |context, stamp| {
         format!("a2ad_search(NULL, NULL, {context}, '{{3,4}}', NULL, {stamp}, '{last}', 5)")
     };
-    let none = |n| "'{}', ".repeat(n);
+    let write = format!(
+        "ARRAY[ROW('{id}', '', '', '0', 4, 1, 1, 1, 1, 1, 0, 1, 2, true, true, NULL, NULL, NULL)::a2ad_write]"
+    );
     vec![
         list("NULL, '{1,2,3,4,5,6,7,8}', NULL"),
         list("NULL, '{4}', NULL"),
@@ -40,38 +52,48 @@ fn calls() -> Vec<String> {
         search("NULL", 99999),
         search("NULL", 25000),
         search("'long'", 25000),
-        format!("a2ad_search_hooks(NULL, true, '{id}', '', 10)"),
-        format!("a2ad_search_hooks('{id}', false, '{id}', '', 10)"),
+        format!("a2ad_heads('{{{id}}}')"),
+        format!("a2ad_search_webhooks(NULL, true, '{id}', '', 10)"),
+        format!("a2ad_search_webhooks('{id}', false, '{id}', '', 10)"),
+        format!("a2ad_put_webhook(ROW('{id}', 'a', 1, 1, NULL, ''), 16)"),
+        format!("a2ad_delete_webhook('{id}', 'b')"),
         format!("a2ad_delete_tasks('{{{:032}}}', '{{3}}', 0)", 30000),
         format!("a2ad_read('{id}', 0, 40000, true, 100, 1000)"),
         format!("a2ad_read('{id}', 0, 40000, false, 100, 1000)"),
         format!("a2ad_read_small('{{{id}}}', '{{40000}}', true, 100, 1000)"),
         format!("a2ad_read_many('{{{id}}}', '{{0}}', '{{40000}}', 100, 1000)"),
         format!("a2ad_changes(pg_current_snapshot(), '{{{id}}}')"),
-        "a2ad_claim_tasks(7, 1, 500, '{\"\"}')".into(),
-        "a2ad_claim_hooks(7, 1, 500)".into(),
-        "a2ad_sweep_2(99999, 1, '{3}', 0)".into(),
-        "a2ad_take_due(7, 1, 500, 1, '{\"\"}', '{\"\"}', 1, '{3}', '{}')".into(),
-        format!("a2ad_children_of('{id}')"),
+        "a2ad_sweep_tasks(99999, 1, '{3}', 0)".into(),
+        format!("a2ad_children('{id}')"),
+        format!("a2ad_seize('{:032}', 8, 1, NULL)", 50002),
+        "a2ad_acquire(7, 1, 1, 500, 10, true, true, 1, '{3}', ARRAY[ROW('busy', 0, '')::a2ad_demand])".into(),
+        "a2ad_queue_parked(99999, 1)".into(),
+        "a2ad_next_in_queue('busy', 2, '98', '{99}')".into(),
+        "a2ad_take_orphans('{busy}', 99999, 999999, '{3}', 1)".into(),
         format!(
-            "a2ad_commit_waits('{{{id}}}', '{{\"\"}}', '{{\"\"}}', '{{6}}', '{{2}}', '{{2}}', '{{99999}}', {} \
-             '{{{id}}}', '{{{id}}}', '{{3}}', '{{6}}')",
-            none(3)
+            "a2ad_store_waits('{{}}', ARRAY[ROW('{id}', 2, 1, 0, 9999, 9999, NULL, NULL, NULL)::a2ad_wait_change],
+                 ARRAY[ROW('{id}', 0, 0, 0, 0)::a2ad_change_for_parent], '{{{id}}}')"
         ),
         // Its version stays, so that it wins each time.
         format!(
-            "a2ad_commit_2('{{{id}}}', '{{\"\"}}', '{{\"\"}}', '{{0}}', '{{4}}', '{{1}}', '{{1}}', '{{1}}', '{{1}}', \
-             '{{7}}', '{{1}}', '{{1}}', '{{2}}', {} 0, {} 1, '{{3}}', '{{6}}')",
-            none(17),
-            none(7)
+            "a2ad_commit(7, 0, 16, writes => {write}, freed_keys => ARRAY[ROW('{id}', 'key')::a2ad_task_bytes],
+                 cursors => ARRAY[ROW('{id}', 'a', 1, 1, false)::a2ad_cursor])"
         ),
     ]
 }
 
+/// A call that has to plan reads the catalog too. The first does, and so does one that comes just after
+/// another test has made its schema. So this returns the best of several.
 async fn pages(client: &Client, call: &str) -> u64 {
+    let mut fewest = u64::MAX;
+    for _ in 0..4 {
+        fewest = fewest.min(pages_of_one_call(client, call).await);
+    }
+    fewest
+}
+
+async fn pages_of_one_call(client: &Client, call: &str) -> u64 {
     let sql = format!("EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT * FROM {call}");
-    // The first call may plan, and that reads the catalog.
-    client.simple_query(&sql).await.unwrap();
     let answer = client.simple_query(&sql).await.unwrap();
     let SimpleQueryMessage::Row(row) = &answer[1] else { panic!("no plan for {call}") };
     let plan = &serde_json::from_str::<serde_json::Value>(row.get(0).unwrap()).unwrap()[0]["Plan"];
@@ -81,14 +103,14 @@ async fn pages(client: &Client, call: &str) -> u64 {
 #[tokio::test]
 #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
 async fn no_function_reads_more_as_tasks_pile_up() {
-    let analyze =
-        "ANALYZE a2ad_tasks, a2ad_events, a2ad_hooks, a2ad_counts, a2ad_waits, a2ad_children";
+    let tables = TABLES.map(|table| format!("a2ad_{table}"));
+    let analyze = &*format!("ANALYZE {}", tables.join(", "));
     for before in ["", &format!("VACUUM {analyze}")] {
         let site = Site::postgres().await;
         site.open().await;
         let client = site.connect().await;
-        for table in ["tasks", "events", "hooks", "waits", "children"] {
-            let sql = format!("ALTER TABLE a2ad_{table} SET (autovacuum_enabled = off)");
+        for table in &tables {
+            let sql = format!("ALTER TABLE {table} SET (autovacuum_enabled = off)");
             client.batch_execute(&sql).await.unwrap();
         }
         // The plans that are made for empty tables last until the next ANALYZE.
@@ -100,4 +122,18 @@ async fn no_function_reads_more_as_tasks_pile_up() {
             }
         }
     }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn an_acquire_that_finds_nothing_to_do_writes_nothing() {
+    let site = Site::postgres().await;
+    site.open().await;
+    let client = site.connect().await;
+    client.batch_execute(FILL).await.unwrap();
+    let idle = "BEGIN; SELECT a2ad_acquire(7, 1, 1, 500, 100, true, true, 1, '{3}',
+                    ARRAY[ROW('busy', 0, '')::a2ad_demand, ROW('', 5, '')::a2ad_demand])";
+    client.batch_execute(idle).await.unwrap();
+    let written = client.query_one("SELECT pg_current_xact_id_if_assigned()::text", &[]).await;
+    assert_eq!(written.unwrap().get::<_, Option<&str>>(0), None);
 }

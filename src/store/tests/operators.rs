@@ -1,14 +1,14 @@
 //! Searching across callers, failed deliveries, the backlog and pauses.
 
+use super::queues::queued;
 use super::waits::parked;
 use super::*;
-use crate::task::AwaitedChildren;
 
 on_each_back_end! {
     every_search_pages_through_exactly_its_matches,
     a_failure_outlasts_a_takeover_but_not_a_delivery_or_a_replacement,
     webhooks_are_paged_by_kind_and_only_failing_ones_are_retried,
-    the_backlog_counts_parked_tasks_and_webhooks_that_are_delivering,
+    the_backlog_counts_waiting_turns_and_webhooks_that_are_delivering,
     a_pause_outlasts_a_restart,
 }
 
@@ -59,9 +59,9 @@ async fn every_search_pages_through_exactly_its_matches(site: Site) {
         for search in [
             Search { states: vec![Failed, Failed], ..any.clone() },
             Search { states: Vec::new(), ..any.clone() },
-            Search { tenant: Some(String::new()), ..any.clone() },
+            Search { agent: Some(String::new()), ..any.clone() },
             Search { caller: Some("alice".into()), ..any.clone() },
-            Search { tenant: Some("b".into()), caller: Some(String::new()), ..any.clone() },
+            Search { agent: Some("b".into()), caller: Some(String::new()), ..any.clone() },
             Search { since: Some(11), ..any.clone() },
             any,
         ] {
@@ -70,7 +70,7 @@ async fn every_search_pages_through_exactly_its_matches(site: Site) {
             expected.retain(|Head { scope, context_id, at, .. }| {
                 search.states.contains(&at.state)
                     && search.since <= Some(at.stamp)
-                    && is(&search.tenant, &scope.tenant)
+                    && is(&search.agent, &scope.agent)
                     && is(&search.caller, &scope.caller)
                     && is(&search.context_id, context_id)
             });
@@ -90,10 +90,10 @@ async fn every_search_pages_through_exactly_its_matches(site: Site) {
 async fn a_failure_outlasts_a_takeover_but_not_a_delivery_or_a_replacement(site: Site) {
     let store = site.open().await;
     let head = store.put(create(InputRequired, 1)).await;
-    let first = webhook(head.id, "a", 0, Some(Replica::NOBODY));
+    let first = webhook(head.id, "a", 0, Some(ReplicaId::NOBODY));
     store.put_webhook(first.clone()).await.unwrap();
     store.fail(&first.key, 2, 50).await;
-    let key = store.claim(&[String::new()]).await.unwrap().webhooks.remove(0);
+    let key = store.take_over().await.webhooks.remove(0);
     store.fail(&first.key, 3, 60).await;
     assert_eq!(store.failures().await, [failure(2, 50)]);
     store.fail(&key, 2, 70).await;
@@ -163,23 +163,33 @@ async fn webhooks_are_paged_by_kind_and_only_failing_ones_are_retried(site: Site
     assert_eq!(retry(Some("given up")).await, ["given up"]);
     assert_eq!(retry(None).await, ["failing", "given up"]);
     store.move_cursor(&before[1].key, 5, true).await;
-    assert_eq!(store.claim(&[String::new()]).await.unwrap().webhooks.len(), 2);
+    assert_eq!(store.take_over().await.webhooks.len(), 2);
 }
 
-async fn the_backlog_counts_parked_tasks_and_webhooks_that_are_delivering(site: Site) {
+async fn the_backlog_counts_waiting_turns_and_webhooks_that_are_delivering(site: Site) {
     let store = site.open().await;
     assert_eq!(store.status().backlog().await.unwrap(), Backlog::default());
     task_with_webhooks(&*store).await;
     let sleepers = ["", "b", "b", "c"].map(|agent| {
         let write = create(Working, 1).with(|it| it.head.scope = scope(agent, "alice"));
-        parked(write, AwaitedChildren::None, Some(9))
+        parked(write, Some(9), None)
     });
     let heads = store.put_all(sleepers).await;
     store.put(advance(&heads[3], Canceled)).await;
-    let parked = vec![(String::new(), 1), ("b".into(), 2)];
-    let backlog = Backlog { parked, webhook_events: 8, webhook_failing_since: Some(20) };
+    store.put_all([queued("a", 30), queued("b", 20), running(store.replica())]).await;
+    let agents = vec![
+        AgentBacklog { agent: String::new(), queued: 2, queued_since: Some(20), parked: 1 },
+        AgentBacklog { agent: "b".into(), parked: 2, ..AgentBacklog::default() },
+    ];
+    let backlog = Backlog { agents, webhook_events: 8, webhook_failing_since: Some(20) };
     assert_eq!(store.status().backlog().await.unwrap(), backlog);
-    let counts = [("", Working, 1), ("", Completed, 1), ("b", Working, 2), ("c", Canceled, 1)];
+    let counts = [
+        ("", Submitted, 2),
+        ("", Working, 2),
+        ("", Completed, 1),
+        ("b", Working, 2),
+        ("c", Canceled, 1),
+    ];
     let counts = counts.map(|(agent, state, n)| (agent.to_owned(), state, n));
     assert_eq!(store.operator().count_by_agent().await.unwrap(), counts);
 }
@@ -195,7 +205,7 @@ async fn a_pause_outlasts_a_restart(site: Site) {
 
 #[test]
 fn a_replica_is_shown_as_16_hex_digits() {
-    assert_eq!(Replica(0xab).to_string(), "00000000000000ab");
+    assert_eq!(ReplicaId(0xab).to_string(), "00000000000000ab");
 }
 
 #[cfg(feature = "postgres")]

@@ -1,15 +1,15 @@
 //! Deleting tasks, and erasing what they leave behind.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use rusqlite::Connection;
 
-use super::waits::with_children;
+use super::links::{link, with_children};
 use super::*;
 
 on_each_back_end! {
     only_ended_tasks_that_no_parent_needs_are_deleted,
+    a_childs_ancestry_can_be_read_while_its_link_lasts,
     a_purge_leaves_no_row_of_its_caller_and_all_of_anothers,
     retention_removes_a_webhooks_failure,
 }
@@ -19,8 +19,8 @@ fn task_of(caller: &str, text: &[u8]) -> Write {
     let mut write = create(Completed, 1);
     write.head.scope = scope("", caller);
     write.rows = vec![
-        Row { seq: 1, only_artifacts: false, body: text.into() },
-        Row { seq: 2, only_artifacts: true, body: text.into() },
+        Row { seq: 1, only_chunks: false, body: text.into() },
+        Row { seq: 2, only_chunks: true, body: text.into() },
     ];
     write.checkpoint = Some(text.into());
     write.memory = Some(text.into());
@@ -30,10 +30,6 @@ fn task_of(caller: &str, text: &[u8]) -> Write {
 }
 
 impl Site {
-    fn file(&self, suffix: &str) -> PathBuf {
-        format!("{}{suffix}", self.url.strip_prefix("sqlite:").unwrap()).into()
-    }
-
     /// Another process reads the files, since closing one here would drop SQLite's locks.
     fn files_hold(&self, text: &str) -> bool {
         let mut grep = std::process::Command::new("grep");
@@ -41,16 +37,6 @@ impl Site {
         let code = status.unwrap().code().unwrap();
         assert!(code < 2);
         code == 0
-    }
-
-    async fn rows_of(&self, table: &str) -> i64 {
-        #[cfg(feature = "postgres")]
-        if !self.url.starts_with("sqlite:") {
-            let sql = format!("SELECT count(*) FROM a2ad_{table}");
-            return self.connect().await.query_one(&sql, &[]).await.unwrap().get(0);
-        }
-        let sql = format!("SELECT count(*) FROM {table}");
-        Connection::open(self.file("")).unwrap().query_row(&sql, [], |row| row.get(0)).unwrap()
     }
 }
 
@@ -74,9 +60,9 @@ impl dyn Store {
 async fn only_ended_tasks_that_no_parent_needs_are_deleted(site: Site) {
     let store = site.open().await;
     let parent = store.put(with_children(create(Working, 1), &["a"])).await;
-    let child = store.children(parent.id).await.unwrap().remove(0).1;
+    let child = store.child(&parent, "a").await;
     store.put(advance(&child, Completed)).await;
-    let unanswered = create(Unspecified, 1).with(|it| it.head.owner = Some(store.replica()));
+    let unanswered = undecided(store.replica());
     let others = [create(InputRequired, 1), unanswered, create(Unspecified, 1), create(Failed, 1)];
     let mut tasks = vec![parent.id, child.id];
     tasks.extend(store.put_all(others).await.iter().map(|head| head.id));
@@ -90,7 +76,26 @@ async fn only_ended_tasks_that_no_parent_needs_are_deleted(site: Site) {
     store.put(advance(&parent, Completed)).await;
     assert_eq!(delete().await, tasks[..2]);
     assert_eq!(store.counts().await, [(Unspecified, 1), (InputRequired, 1)]);
-    assert_eq!(site.rows_of("waits").await, 0);
+    assert_eq!([site.rows_of("waits").await, site.rows_of("links").await], [0, 0]);
+}
+
+async fn a_childs_ancestry_can_be_read_while_its_link_lasts(site: Site) {
+    let store = site.open().await;
+    let operator = store.operator();
+    let parent = store.put(with_children(create(Working, 1), &["a", "detached"])).await;
+    let needed = store.child(&parent, "a").await;
+    let detached = store.put(advance(&store.child(&parent, "detached").await, Completed)).await;
+    assert!(operator.is_needed_by_parent(needed.id).await.unwrap());
+    assert_eq!(operator.delete_tasks(&[detached.id]).await.unwrap(), [detached.id]);
+
+    let of = |head: &Head| (head.id, link(parent.id, "a").ancestry);
+    assert_eq!(operator.ancestries(Uuid::nil(), 1).await.unwrap(), [of(&needed)]);
+    assert_eq!(operator.ancestries(needed.id, 9).await.unwrap(), [of(&detached)]);
+
+    store.put(advance(&parent, Completed)).await;
+    assert!(!operator.is_needed_by_parent(needed.id).await.unwrap());
+    store.purge("alice", std::slice::from_ref(&parent)).await.unwrap();
+    assert_eq!(operator.ancestries(Uuid::nil(), 9).await.unwrap(), [of(&needed)]);
 }
 
 async fn a_purge_leaves_no_row_of_its_caller_and_all_of_anothers(site: Site) {
@@ -111,7 +116,9 @@ async fn a_purge_leaves_no_row_of_its_caller_and_all_of_anothers(site: Site) {
     assert_eq!(operator.purge_memories(&caller, true).await.unwrap(), 1);
     assert_eq!(operator.purge_memories(&talk, true).await.unwrap(), 2);
     store.purge("alice", &heads[..2]).await.unwrap();
-    for table in ["tasks", "notes", "hooks", "hook_failures", "receipts", "counts", "memories"] {
+    for table in
+        ["tasks", "notes", "webhooks", "webhook_failures", "dedupe_keys", "counts", "memories"]
+    {
         assert_eq!(site.rows_of(table).await, 1, "{table}");
     }
     assert!(site.rows_of("events").await <= 2);
@@ -128,9 +135,9 @@ async fn retention_removes_a_webhooks_failure(site: Site) {
     let key = write.webhook.clone().unwrap().key;
     store.put(write).await;
     store.fail(&key, 1, 1).await;
-    assert_eq!(site.rows_of("hook_failures").await, 1);
+    assert_eq!(site.rows_of("webhook_failures").await, 1);
     assert_eq!(store.sweep(Sweep::FinishedTasks, 9, 9).await.unwrap(), 1);
-    assert_eq!(site.rows_of("hook_failures").await, 0);
+    assert_eq!(site.rows_of("webhook_failures").await, 0);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -15,20 +15,17 @@ on_each_back_end! {
     only_the_whole_id_finds_a_task,
 }
 
-/// A task with a row for each sequence number, `only_artifacts` flag and body.
+/// A task with a row for each sequence number, `only_chunks` flag and body.
 fn logged(rows: impl IntoIterator<Item = (i64, bool, Vec<u8>)>) -> Write {
-    let rows = rows
-        .into_iter()
-        .map(|(seq, only_artifacts, body)| Row { seq, only_artifacts, body })
-        .collect();
+    let rows =
+        rows.into_iter().map(|(seq, only_chunks, body)| Row { seq, only_chunks, body }).collect();
     Write { rows, ..create(Completed, 1) }
 }
 
 async fn a_span_gives_its_rows_in_order_with_or_without_artifacts(site: Site) {
     let store = site.open().await;
     let rows = [(2, false), (5, true), (6, false), (9, true), (10, true), (11, false)];
-    let write =
-        logged(rows.map(|(seq, only_artifacts)| (seq, only_artifacts, seq.to_string().into())));
+    let write = logged(rows.map(|(seq, only_chunks)| (seq, only_chunks, seq.to_string().into())));
     let task = store.put_all([write, create(Completed, 1)]).await[0].id;
     for short in [false, true] {
         for (after, until, with_artifacts, expected) in [
@@ -108,7 +105,7 @@ async fn a_read_is_cut_by_size_but_always_gives_a_row(site: Site) {
     let half = READ_BYTES / 2;
     let rows = [(1, false, half), (2, true, half), (3, true, 3 * READ_BYTES), (4, false, 7)];
     let task = store
-        .put(logged(rows.map(|(seq, only_artifacts, size)| (seq, only_artifacts, vec![0; size]))))
+        .put(logged(rows.map(|(seq, only_chunks, size)| (seq, only_chunks, vec![0; size]))))
         .await
         .id;
     for (after, with_artifacts, sizes, cut) in [

@@ -16,7 +16,7 @@ async fn only_old_terminal_tasks_are_swept_and_nothing_of_them_stays(site: Site)
         create(state_from(state), stamp).with(|it| {
             it.checkpoint = Some("saved".into());
             it.webhook = Some(webhook(it.head.id, "a", 1, None));
-            it.rows.push(Row { seq: 2, only_artifacts: true, body: "chunk".into() });
+            it.rows.push(Row { seq: 2, only_chunks: true, body: "chunk".into() });
         })
     };
     let heads = store.put_all((0..9).flat_map(|state| [task(state, 9), task(state, 10)])).await;
@@ -71,8 +71,7 @@ async fn each_sweep_keeps_to_its_kind_and_its_limit(site: Site) {
         let of = |state| create(state, 1).with(|it| it.head.scope = scope("", caller));
         store.put_all([of(Unspecified), of(Failed).with_dedupe_key(caller, 1)]).await;
     }
-    let undecided = create(Unspecified, 1).with(|it| it.head.owner = Some(store.replica()));
-    store.put(undecided.with_dedupe_key("new", 10)).await;
+    store.put(undecided(store.replica()).with_dedupe_key("new", 10)).await;
     for what in [Sweep::DedupeKeys, Sweep::DirectReplies, Sweep::FinishedTasks] {
         for expected in [2, 1, 0] {
             assert_eq!(store.sweep(what, 10, 2).await.unwrap(), expected);

@@ -1,93 +1,147 @@
-//! Children, waits and orphans.
+//! Parked turns, their waits, and the counts of their children.
 
+use super::links::with_children;
 use super::*;
-use crate::task::AwaitedChildren;
+use crate::task::{Awaited, AwaitedChildren, ChildCounts, News, WaitChange, WokenBy};
 
 on_each_back_end!(
-    children_are_stored_once_and_only_if_their_parent_wins,
-    a_wait_ends_once_and_a_repeated_commit_is_counted_once,
-    an_orphan_is_handed_out_again_until_it_has_ended,
+    a_parked_turn_is_queued_at_its_time_and_taken_once,
+    parked_turns_of_any_agent_are_queued_earliest_first_and_keep_their_version,
+    a_parked_turn_is_queued_when_either_count_reaches_its_mark,
+    a_mark_that_is_reached_leaves_a_running_turn_alone,
+    a_childs_change_is_counted_once,
+    a_wait_reads_back_from_its_beginning_to_its_end,
+    a_parked_turn_that_was_queued_meanwhile_can_still_be_ended,
 );
 
-pub(super) fn with_children(parent: Write, keys: &[&str]) -> Write {
-    let link = |key: &&str| ChildLink {
-        key: (*key).into(),
-        detached: *key == "detached",
-        root: parent.head.id,
-        ancestry: Default::default(),
-    };
-    let children = keys.iter().map(|key| (link(key), create(Working, 1))).collect();
-    Write { children, ..parent }
-}
-
-pub(super) fn parked(write: Write, children: AwaitedChildren, until: Option<i64>) -> Write {
-    Write { wait: Some(StoredWait { children, until }), request: Some(b"next".into()), ..write }
+/// Parks the task's turn, and begins a wait.
+pub(super) fn parked(write: Write, until: Option<i64>, mark: Option<News>) -> Write {
+    let children = if mark.is_some() { AwaitedChildren::All } else { AwaitedChildren::None };
+    write.with(|it| {
+        it.head.turn = Some(StoredTurn { phase: Phase::Parked, due: until, owner: None });
+        it.wait = Some(WaitChange::Begin { awaited: Awaited { children, until }, mark });
+        it.request = Some("next".into());
+    })
 }
 
 impl dyn Store {
-    async fn due_at(&self, now: i64) -> DueWork {
-        let agents = vec![String::new()];
-        let busy = vec![scope("", "busy")];
-        let query =
-            DueQuery { now, ready: agents.clone(), busy, served: agents, retry_at: now + 10 };
-        self.take_due(&query).await.unwrap()
+    async fn turns_at(&self, now: i64) -> Vec<Head> {
+        self.acquire(&Demand { now, ..slots(9) }).await.unwrap().agents.remove(0).turns
     }
 
-    async fn child(&self, parent: &Head, key: &str) -> Head {
-        self.children(parent.id).await.unwrap().into_iter().find(|it| it.0 == key).unwrap().1
+    async fn turn(&self, head: &Head) -> Option<StoredTurn> {
+        self.head(head.id).await.unwrap().unwrap().turn
     }
 }
 
-async fn children_are_stored_once_and_only_if_their_parent_wins(site: Site) {
+async fn a_parked_turn_is_queued_at_its_time_and_taken_once(site: Site) {
     let store = site.open().await;
-    let first = batch([with_children(create(Working, 1), &["a"])]);
-    let parent = &first.writes[0].head;
-    let second = batch([with_children(advance(parent, Working), &["b"])]);
-    for batch in [&first, &first, &second, &second] {
-        assert!(store.commit(batch).await.unwrap().is_empty());
-    }
-    let stale = batch([with_children(advance(parent, Working), &["c"])]);
-    assert_eq!(store.commit(&stale).await.unwrap().len(), 2);
-    assert_eq!(store.counts().await, [(Working, 3)]);
-    assert_eq!(store.children(parent.id).await.unwrap().len(), 2);
-    assert_eq!(store.wait_summary(parent.id).await.unwrap().descendants, 2);
+    let sleeper = store.put(parked(create(Working, 1), Some(100), None)).await;
+    store.put(parked(create(Working, 1), None, None)).await;
+    assert_eq!(store.turns_at(99).await, []);
+
+    let [woken] = store.turns_at(150).await.try_into().unwrap();
+    let owner = Some(store.replica());
+    let turn = Some(StoredTurn { phase: Phase::Queued, due: Some(100), owner });
+    assert_eq!(woken, Head { turn, version: woken.version, ..sleeper.clone() });
+    assert_eq!(store.note(woken.id, Note::TurnRequest).await.unwrap().unwrap(), b"next");
+    assert_eq!(store.turns_at(i64::MAX).await, []);
+    assert!(store.loses(advance(&sleeper, Canceled)).await);
 }
 
-async fn a_wait_ends_once_and_a_repeated_commit_is_counted_once(site: Site) {
+async fn parked_turns_of_any_agent_are_queued_earliest_first_and_keep_their_version(site: Site) {
     let store = site.open().await;
-    let parent = with_children(create(Working, 1), &["a", "b"]);
-    let parent = store.put(parked(parent, AwaitedChildren::All, Some(100))).await;
-    let ending = batch([advance(&store.child(&parent, "a").await, Completed)]);
-    for _ in 0..2 {
-        assert!(store.commit(&ending).await.unwrap().is_empty());
-    }
-    let passed_over = create(Working, 1).with(|it| it.head.scope = scope("", "busy"));
-    store.put(parked(passed_over, AwaitedChildren::None, Some(1))).await;
-    assert!(store.due_at(99).await.woken.is_empty());
-    let woken = store.due_at(100).await.woken.remove(0);
-    assert_eq!((woken.id, woken.owner, woken.attempt), (parent.id, Some(store.replica()), 0));
-    assert!(!store.wait_summary(parent.id).await.unwrap().was_woken_by_children);
-    assert!(store.due_at(200).await.woken.is_empty());
+    let sleeper = |due| parked(of_agent(create(Working, 1), "other"), Some(due), None);
+    let heads = store.put_all((0..=ACQUIRE_LIMIT).rev().map(sleeper)).await;
+    let acquire = async || store.acquire(&Demand { now: 9999, ..slots(1) }).await.unwrap();
+    assert!(acquire().await.has_more);
+    assert_eq!(store.turn(&heads[0]).await, heads[0].turn);
+    let turn = heads[1].turn.map(|turn| StoredTurn { phase: Phase::Queued, ..turn });
+    assert_eq!(store.head(heads[1].id).await.unwrap(), Some(Head { turn, ..heads[1].clone() }));
 
-    let again = advance(&woken, Working).with(|it| it.head.owner = None);
-    store.put(parked(again, AwaitedChildren::All, None)).await;
-    assert_eq!(store.note(parent.id, Note::TurnRequest).await.unwrap().unwrap(), b"next");
-    assert!(store.due_at(i64::MAX - 10).await.woken.is_empty());
-    store.put(advance(&store.child(&parent, "b").await, Failed)).await;
-    assert_eq!(store.due_at(1).await.woken.len(), 1);
-    assert!(store.wait_summary(parent.id).await.unwrap().was_woken_by_children);
+    assert!(!acquire().await.has_more);
+    assert_eq!(store.turn(&heads[0]).await.unwrap().phase, Phase::Queued);
 }
 
-async fn an_orphan_is_handed_out_again_until_it_has_ended(site: Site) {
+async fn a_parked_turn_is_queued_when_either_count_reaches_its_mark(site: Site) {
     let store = site.open().await;
-    let parent = store.put(with_children(create(Working, 1), &["a", "ended", "detached"])).await;
-    let orphan = store.child(&parent, "a").await;
-    let ended = store.child(&parent, "ended").await;
-    store.put_all([advance(&parent, Canceled), advance(&ended, Completed)]).await;
-    for (now, count) in [(1, 1), (10, 0), (11, 1)] {
-        assert_eq!(store.due_at(now).await.orphans, vec![orphan.clone(); count]);
+    for states in [&[Completed, Failed][..], &[InputRequired]] {
+        let parent = with_children(create(Working, 1), &["0", "1"]);
+        let parent =
+            store.put(parked(parent, Some(100), Some(News { all: 2, questions: 1 }))).await;
+        for (key, state) in states.iter().enumerate() {
+            assert_eq!(store.turns_at(5).await, []);
+            store.put(advance(&store.child(&parent, &key.to_string()).await, *state)).await;
+            assert_eq!(store.turn(&parent).await, parent.turn, "a commit touches no other turn");
+        }
+        let [woken] = store.turns_at(7).await.try_into().unwrap();
+        assert_eq!((woken.id, woken.turn.unwrap().due), (parent.id, Some(7)));
+
+        // The marks are spent, although the counts are still at them.
+        let again = advance(&woken, Working).with(|it| it.head.turn = parent.turn);
+        store.put(again).await;
+        assert_eq!(store.turns_at(8).await, []);
     }
-    store.put(advance(&orphan, Canceled)).await;
-    assert!(store.due_at(100).await.orphans.is_empty());
-    assert_eq!(store.wait_summary(parent.id).await.unwrap().descendants, 3);
+}
+
+async fn a_mark_that_is_reached_leaves_a_running_turn_alone(site: Site) {
+    let store = site.open().await;
+    let turn = running(store.replica()).head.turn;
+    let write = parked(create(Working, 1), None, Some(News::default()));
+    let head = store.put(write.with(|it| it.head.turn = turn)).await;
+    assert_eq!(store.turns_at(1).await, []);
+    assert_eq!(store.head(head.id).await.unwrap(), Some(head));
+}
+
+async fn a_childs_change_is_counted_once(site: Site) {
+    let store = site.open().await;
+    let parent = store.put(with_children(create(Working, 1), &["a", "b"])).await;
+    for (state, working, asking, all, questions) in [
+        (Working, 2, 0, 0, 0),
+        (InputRequired, 1, 1, 1, 1),
+        (Working, 2, 0, 1, 1),
+        (Completed, 1, 0, 2, 1),
+    ] {
+        let change = batch([advance(&store.child(&parent, "a").await, state)]);
+        for _ in 0..2 {
+            assert!(store.commit(&change).await.unwrap().is_empty());
+        }
+        let counts = ChildCounts { working, asking, news: News { all, questions } };
+        assert_eq!(store.wait_state(parent.id).await.unwrap().children, counts, "{state:?}");
+    }
+}
+
+async fn a_wait_reads_back_from_its_beginning_to_its_end(site: Site) {
+    let store = site.open().await;
+    let mut head = store.put(with_children(create(Working, 1), &["a"])).await;
+    let task = head.id;
+    let state = async || {
+        let state = store.wait_state(task).await.unwrap();
+        (state.awaited, state.woken_by, state.seen)
+    };
+    let awaited = Some(Awaited { children: AwaitedChildren::All, until: Some(9) });
+    let mut seen = News::default();
+    assert_eq!(state().await, (None, None, seen));
+    for woken_by in [WokenBy::Children, WokenBy::Timer] {
+        head = store.put(parked(advance(&head, Working), Some(9), Some(seen))).await;
+        assert_eq!(state().await, (awaited, None, seen));
+        seen = News { all: seen.all + 2, questions: seen.questions + 1 };
+        let wait = Some(WaitChange::End { woken_by, seen });
+        head = store.put(Write { wait, ..advance(&head, Working) }).await;
+        assert_eq!(state().await, (None, Some(woken_by), seen));
+    }
+    head = store.put(parked(advance(&head, Working), Some(9), None)).await;
+    store.put(advance(&head, Canceled)).await;
+    assert_eq!(state().await.0, None);
+    assert_eq!(store.wait_state(Uuid::now_v7()).await.unwrap(), WaitState::default());
+}
+
+async fn a_parked_turn_that_was_queued_meanwhile_can_still_be_ended(site: Site) {
+    let store = site.open().await;
+    let sleeper = store.put(parked(create(Working, 1), Some(1), None)).await;
+    let work = store.acquire(&Demand { now: 1, ..slots(0) }).await.unwrap();
+    assert_eq!(work.agents[0].waiting, 1);
+    store.put(advance(&sleeper, Canceled)).await;
+    assert_eq!(store.turns_at(2).await, []);
+    assert_eq!([site.rows_of("turns").await, site.rows_of("waits").await], [0, 0]);
 }

@@ -6,14 +6,14 @@ use super::*;
 
 on_each_back_end! {
     racing_registrations_stop_at_the_limit_and_so_does_a_commit,
-    hooks_are_listed_by_id_and_deleted_one_by_one,
+    webhooks_are_listed_by_id_and_deleted_one_by_one,
     a_cursor_moves_only_forward_and_only_for_its_version,
     a_replacement_inherits_what_is_due_even_if_that_was_given_up,
     the_first_failure_of_an_event_is_remembered,
     a_replacement_on_an_ended_task_leaves_what_is_due_to_be_claimed,
 }
 
-async fn hooks_are_listed_by_id_and_deleted_one_by_one(site: Site) {
+async fn webhooks_are_listed_by_id_and_deleted_one_by_one(site: Site) {
     let store = site.open().await;
     let heads = store.put_all([create(Working, 1), create(Working, 1)]).await;
     let task = heads[0].id;
@@ -59,7 +59,7 @@ async fn a_replacement_inherits_what_is_due_even_if_that_was_given_up(site: Site
     let store = site.open().await;
     let me = Some(store.replica());
     for in_commit in [false, true] {
-        for old_owner in [Some(Replica::random()), None] {
+        for old_owner in [Some(ReplicaId::random()), None] {
             let head = store.put(create(InputRequired, 1)).await;
             store.put_webhook(webhook(head.id, "a", 2, old_owner)).await.unwrap();
             let new = webhook(head.id, "a", 7, me);
@@ -79,7 +79,7 @@ async fn a_replacement_on_an_ended_task_leaves_what_is_due_to_be_claimed(site: S
     store.put_webhook(webhook(task, "a", 2, Some(store.replica()))).await.unwrap();
     let new = webhook(task, "a", 7, None);
     store.put_webhook(new.clone()).await.unwrap();
-    let key = store.claim(&[String::new()]).await.unwrap().webhooks.remove(0);
+    let key = store.take_over().await.webhooks.remove(0);
     let claimed = Webhook { key, cursor: 2, owner: Some(store.replica()), ..new };
     assert_eq!(store.webhooks(task).await.unwrap(), [claimed]);
 }

@@ -16,7 +16,14 @@ fn status(state: TaskState, keeps_running: bool) -> Input {
     Input::Output(Change::Status(Status { keeps_running, ..Status::new(state, None) }))
 }
 
+fn rerun(max_attempts: u32) -> Rerun {
+    Rerun { max_attempts, rejoins: false, awaits_worker: false }
+}
+
 fn any_input(rng: &mut StdRng, at: Position) -> Input {
+    let rerun = Rerun { awaits_worker: rng.random(), ..rerun(MAX_ATTEMPTS) };
+    let begin = WaitState::default().begin(Awaited { children: AwaitedChildren::All, until: None });
+    let end = WaitChange::End { woken_by: WokenBy::Timer, seen: News::default() };
     match rng.random_range(0..44) {
         0..8 => {
             let after = at.seq - i64::from(rng.random_bool(0.2));
@@ -30,14 +37,12 @@ fn any_input(rng: &mut StdRng, at: Position) -> Input {
         17..20 => status(TaskState::InputRequired, false),
         20..23 => status(TaskState::AuthRequired, rng.random()),
         23 => status(TaskState::Working, false),
-        24..28 => Input::Takeover {
-            undecided: None,
-            max_attempts: MAX_ATTEMPTS,
-            rejoins: false,
-            has_slot: rng.random(),
-        },
-        28 => Input::CutShort { reason: "lost".into(), max_attempts: MAX_ATTEMPTS },
-        29..33 => Input::Slot { rejoins: rng.random() },
+        24..28 => Input::Takeover { undecided: None, has_slot: rng.random(), rerun },
+        28 => Input::CutShort { reason: "lost".into(), rerun },
+        29..33 | 40 => {
+            let wait = *[None, None, Some(begin), Some(end)].choose(rng).unwrap();
+            Input::Start { wait, rejoins: rng.random() }
+        }
         33 => status(TaskState::Completed, false),
         34 => Input::Reply(Box::new("said".into())),
         35 => {
@@ -47,10 +52,9 @@ fn any_input(rng: &mut StdRng, at: Position) -> Input {
         }
         36 => Input::Cancel,
         37 => Input::Fail(StopReason::TimedOut, "late".into()),
-        38 => Input::Drain,
-        39 => Input::Requeue,
-        40 => Input::AwaitWorker,
-        41..43 => Input::Park(request(), Wait::all_children()),
+        38 => Input::PutBack,
+        39 => Input::Requeue { awaits_worker: rng.random() },
+        41..43 => Input::Park(request(), begin),
         _ => Input::WriteLost(StopReason::Superseded),
     }
 }
@@ -79,6 +83,14 @@ impl Model {
         ])
     }
 
+    /// Does what the store and the dispatcher do to a turn that waits.
+    fn acquire(&mut self) {
+        if let TurnState::Queued { attempts } | TurnState::Parked { attempts } = self.turn {
+            self.turn = TurnState::Acquired { attempts };
+            self.stopped = None;
+        }
+    }
+
     fn apply(&mut self, input: Input) -> bool {
         let Some((turn, effects)) = self.turn.next(self.progress.at, input) else { return false };
         let mut may_be_refused = true;
@@ -98,14 +110,22 @@ impl Model {
                 Effect::StoreRequest(_) => {
                     let replaces = self.turn != TurnState::New;
                     assert_eq!(self.stopped.take().is_some(), replaces, "two turns run at once");
+                    // A turn that is queued has no driver to be stopped.
+                    self.stopped = (!turn.is_owned()).then_some(StopReason::Superseded);
                 }
                 Effect::Abandon => self.abandoned += 1,
-                Effect::Park(..) => assert_eq!(turn, TurnState::Parked),
+                Effect::StoreWakeRequest(_)
+                | Effect::Delay(_)
+                | Effect::ChangeWait(WaitChange::Begin { .. }) => {
+                    assert!(matches!(turn, TurnState::Parked { .. }));
+                }
+                Effect::ChangeWait(WaitChange::End { .. }) => {
+                    assert_eq!(turn, TurnState::Running { attempt: 1 })
+                }
                 Effect::AddWebhook(_)
                 | Effect::LogFailure(_)
                 | Effect::LogEnding(_)
-                | Effect::ForgetMessage(_)
-                | Effect::UncountAttempt => {}
+                | Effect::ForgetMessage(_) => {}
             }
         }
         self.turn = turn;
@@ -120,6 +140,9 @@ fn any_sequence_of_inputs_keeps_the_turn_and_its_task_in_step() {
         let mut rng = StdRng::seed_from_u64(seed);
         let mut model = Model::after([]);
         for _ in 0..40 {
+            if rng.random_bool(0.5) {
+                model.acquire();
+            }
             let before = model.turn.clone();
             let was_at = model.progress.at;
             let input = any_input(&mut rng, was_at);
@@ -140,34 +163,30 @@ fn any_sequence_of_inputs_keeps_the_turn_and_its_task_in_step() {
             let agent_runs =
                 matches!(before, TurnState::Undecided { .. } | TurnState::Running { .. });
             assert!(agent_runs || !from_agent, "seed {seed}: an agent wrote in {before:?}");
-            if matches!(before, TurnState::Done | TurnState::Released) {
-                assert_eq!((turn, at), (&TurnState::Released, was_at), "seed {seed}");
+            if matches!(before, TurnState::Done | TurnState::Lost) {
+                assert_eq!((turn, at), (&TurnState::Lost, was_at), "seed {seed}");
             }
-            assert_eq!(model.stopped.is_some(), turn.attempts().is_none(), "seed {seed}: {turn:?}");
+            assert_eq!(model.stopped.is_none(), turn.is_owned(), "seed {seed}: {turn:?}");
             assert!(turn.attempts() <= Some(MAX_ATTEMPTS), "seed {seed}: {turn:?}");
             assert!(model.abandoned <= usize::from(at.state.is_terminal()), "seed {seed}");
             let in_step = match turn {
                 TurnState::New => false,
                 TurnState::Undecided { .. } => at.seq == 0,
-                TurnState::Queued { .. } => at.seq > 0 && !at.state.is_terminal(),
+                TurnState::Queued { .. }
+                | TurnState::Acquired { .. }
+                | TurnState::Parked { .. } => at.seq > 0 && !at.state.is_terminal(),
                 TurnState::Running { .. } => {
                     matches!(at.state, TaskState::Working | TaskState::AuthRequired)
                 }
                 TurnState::AwaitingClient => at.state.is_interrupted(),
-                TurnState::Parked => matches!(at.state, TaskState::Submitted | TaskState::Working),
                 TurnState::Done => at.state.is_terminal() || (at.seq, at.state as i32) == (1, 0),
-                TurnState::Released => true,
+                TurnState::Lost => true,
             };
             assert!(in_step, "seed {seed}: {turn:?} with a task in {:?}", at.state);
-            if matches!(
-                turn,
-                TurnState::Running { .. }
-                    | TurnState::AwaitingClient
-                    | TurnState::Parked
-                    | TurnState::Done
-            ) {
+            if !matches!(turn, TurnState::Undecided { .. } | TurnState::Lost) {
+                let phase = turn.record().map(|record| record.phase);
                 let stored =
-                    TurnState::stored(at, turn.attempts().unwrap_or(1), turn.attempts().is_some());
+                    TurnState::stored(at, phase, turn.attempts().unwrap_or(1), turn.is_owned());
                 assert_eq!(&stored, turn, "seed {seed}: another replica would read another state");
             }
         }
@@ -205,9 +224,8 @@ fn only_an_answer_to_the_latest_event_starts_a_turn() {
 fn an_undecided_turn_that_is_taken_over_stays_undecided_only_if_it_runs_at_once() {
     let takeover = |max_attempts, has_slot| Input::Takeover {
         undecided: Some(request()),
-        max_attempts,
-        rejoins: false,
         has_slot,
+        rerun: rerun(max_attempts),
     };
     for (input, state, attempts) in [
         (takeover(2, true), TaskState::Unspecified, Some(2)),
@@ -215,7 +233,7 @@ fn an_undecided_turn_that_is_taken_over_stays_undecided_only_if_it_runs_at_once(
         (takeover(1, true), TaskState::Failed, None),
         (Input::Fail(StopReason::Failed, "damaged".into()), TaskState::Failed, None),
     ] {
-        let turn = TurnState::stored(Position::default(), 1, true);
+        let turn = TurnState::stored(Position::default(), Some(Phase::Running), 1, true);
         let mut model = Model { turn, ..Model::after([]) };
         assert!(model.apply(input));
         assert_eq!((model.progress.at.state, model.turn.attempts()), (state, attempts));
@@ -228,9 +246,8 @@ fn a_turn_with_no_attempts_left_goes_on_only_if_its_agent_rejoins() {
         let mut model = Model::running();
         assert!(model.apply(Input::Takeover {
             undecided: None,
-            max_attempts: 1,
-            rejoins,
-            has_slot: true
+            has_slot: false,
+            rerun: Rerun { rejoins, ..rerun(1) }
         }));
         assert_eq!(model.turn, turn);
     }

@@ -82,7 +82,7 @@ async fn a_webhook_that_was_given_up_with_no_record_of_why_can_be_retried() {
     })
     .await;
     let store = rusqlite::Connection::open(server.setup.path("a2ad.db")).unwrap();
-    store.execute("DELETE FROM hook_failures", []).unwrap();
+    store.execute("DELETE FROM webhook_failures", []).unwrap();
     assert!(is_given_up(&details(&server, &task_id).await.webhooks[0]));
     admin(&server)
         .retry_webhooks(RetryWebhooksRequest { task_id, id: String::new() })

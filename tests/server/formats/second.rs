@@ -49,7 +49,7 @@ fn recorded_planner() -> String {
 #[derive(Serialize, Deserialize)]
 pub(super) struct Added {
     /// It has been woken once, and is parked again until its children end.
-    parent: Task,
+    pub(super) parent: Task,
     /// The parent's children by their keys: one asks, one has ended, and one waits for a paused agent.
     children: BTreeMap<String, Task>,
     /// It has a cause, a webhook that was given up, and a retry.

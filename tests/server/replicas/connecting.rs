@@ -43,7 +43,7 @@ async fn replicas_that_start_together_make_the_schema_once() {
         let (_, servers) = tokio::join!(database.sql(blocker), starting);
         let task = servers[0].client().run("hi").await;
         assert_eq!(servers[3].client().get(&task.id).await.unwrap(), task);
-        assert_eq!(database.sql("SELECT version FROM a2ad_format").await, ["2"]);
+        assert_eq!(database.sql("SELECT version FROM a2ad_format").await, ["3"]);
     }
 }
 
@@ -318,8 +318,8 @@ async fn a_role_that_may_not_read_pg_stat_activity_serves_and_keeps_its_lease() 
     server.logged("may not read pg_stat_activity").await;
     database
         .sql(
-            "UPDATE a2ad_replicas SET expires = now(); INSERT INTO a2ad_replicas VALUES (1, now())",
+            "UPDATE a2ad_replicas SET expires = now(); INSERT INTO a2ad_replicas VALUES (1, now(), 3)",
         )
         .await;
-    database.until("bool_and(expires > now() AND format = 2) FROM a2ad_replicas").await;
+    database.until("bool_and(expires > now() AND format = 3) FROM a2ad_replicas").await;
 }

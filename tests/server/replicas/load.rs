@@ -5,17 +5,16 @@ use futures_util::future::join_all;
 use super::*;
 
 const POLL: &str = "a2ad_changes(";
-const TIMED: [&str; 10] = [
+const TIMED: [&str; 9] = [
     POLL,
     "a2ad_renew_lease(",
-    "a2ad_claim_",
-    "a2ad_take_due(",
+    "a2ad_acquire(",
     "FROM a2ad_counts",
     "a2ad_report(",
     "a2ad_backlog(",
     // The check for removed tasks, and the sweep of old deduplication keys and replies.
     "AS wanted (id)",
-    "DELETE FROM a2ad_receipts",
+    "DELETE FROM a2ad_dedupe_keys",
     "a2ad_sweep",
 ];
 
@@ -49,7 +48,7 @@ async fn an_idle_replica_makes_no_statement_for_each_task_subscriber_or_webhook(
     eventually("the replica to settle", quiet).await;
 
     let (started, statements) = (std::time::Instant::now(), wire.record(POLL, 40).await);
-    // A poll each 30 ms, one for waits each 100 ms, a renewal and two claims each 250 ms, a report and a check, is 57 a second.
+    // A poll each 30 ms, an acquire each 100 ms, a renewal each 250 ms, a report and a check, is 49 a second.
     assert!(statements.len() as f64 <= 10.0 + 60.0 * started.elapsed().as_secs_f64());
     assert_eq!(untimed(statements), [""; 0]);
 }

@@ -1,7 +1,7 @@
 //! Which database roles can use the store.
 
 use super::connecting::{SERVE, serves};
-use super::upgrade::FORMAT_1;
+use super::upgrade::{FORMAT_1, FORMAT_2};
 use super::*;
 
 /// A database that grants whatever its owner makes to an API role, and to a group of servers.
@@ -106,4 +106,55 @@ async fn a_migration_adds_to_the_schema_of_the_store_when_another_comes_first() 
     serves(hosted.replica("owner")).await;
     let schemas = "SELECT DISTINCT schemaname FROM pg_tables WHERE tablename LIKE 'a2ad%'";
     assert_eq!(hosted.sql(schemas).await, ["public"]);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn the_grants_on_a_store_of_format_2_carry_over_and_nothing_else_is_opened() {
+    for is_by_administrator in [false, true] {
+        let hosted = Hosted::new().await;
+        hosted.0.sql(&format!("SET ROLE {}owner; {FORMAT_2}", hosted.0.name)).await;
+        let grants = "SET ROLE @owner; DELETE FROM a2ad_replicas;
+            REVOKE ALL ON ALL TABLES IN SCHEMA public FROM @api, @servers;
+            REVOKE ALL ON ALL FUNCTIONS IN SCHEMA public FROM @api;
+            SELECT a2ad_grant('@server'); GRANT EXECUTE ON FUNCTION a2ad_backlog TO @reader";
+        hosted.sql(grants).await;
+        let refusal = hosted.replica("server").refusal(&SERVE).await;
+        assert!(refusal.contains("as the role that owns"), "{refusal}");
+
+        let first = match is_by_administrator {
+            true => replica(&hosted.0.url, &[]),
+            false => hosted.replica("owner"),
+        };
+        serves(first).await;
+        assert_eq!(hosted.admitted().await, ["owner", "reader", "server"]);
+        serves(hosted.replica("server")).await;
+        hosted.sql("SET ROLE @reader; SELECT FROM a2ad_turns, a2ad_steps, a2ad_backlog()").await;
+        let gained = "SELECT has_table_privilege('@reader', 'a2ad_turns', 'INSERT, UPDATE, DELETE')
+                          OR has_function_privilege('@reader', 'a2ad_finish_purge()', 'EXECUTE')";
+        assert_eq!(hosted.sql(gained).await, ["f"]);
+        let owners = "SELECT relowner::regrole FROM pg_class WHERE relname LIKE 'a2ad%'
+                      UNION SELECT proowner::regrole FROM pg_proc WHERE proname LIKE 'a2ad%'";
+        assert_eq!(hosted.sql(owners).await, [format!("{}owner", hosted.0.name)]);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn another_role_serves_with_later_functions_and_needs_the_owner_to_replace_earlier_ones() {
+    let hosted = Hosted::new().await;
+    serves(hosted.replica("owner")).await;
+    let later = "SELECT a2ad_grant('@server'); DELETE FROM a2ad_replicas;
+                 UPDATE a2ad_format SET function_hashes = function_hashes || '{new}'";
+    hosted.sql(later).await;
+    serves(hosted.replica("server")).await;
+
+    hosted
+        .sql("DROP FUNCTION a2ad_store_heads; UPDATE a2ad_format SET function_hashes = '{old}'")
+        .await;
+    let refusal = hosted.replica("server").refusal(&SERVE).await;
+    assert!(refusal.contains("as the role that owns"), "{refusal}");
+    serves(hosted.replica("owner")).await;
+    serves(hosted.replica("server")).await;
+    assert_eq!(hosted.admitted().await, ["owner", "server"]);
 }

@@ -180,7 +180,9 @@ async fn retention_removes_finished_tasks_whole_and_keeps_totals_exact() {
     let done = join_all(clients.iter().cycle().take(40).map(|client| client.run("hi"))).await;
     b.client().send("say no task").await.unwrap();
 
-    database.until("count(*) = 1 AND NOT EXISTS (SELECT FROM a2ad_receipts) FROM a2ad_tasks").await;
+    database
+        .until("count(*) = 1 AND NOT EXISTS (SELECT FROM a2ad_dedupe_keys) FROM a2ad_tasks")
+        .await;
     assert_eq!(b.client().get(&done[0].id).await.unwrap_err().reason, "TASK_NOT_FOUND");
     let page = b.client().list(json!({})).await.unwrap();
     assert_eq!((page.total_size, &page.tasks[0]), (1, &waiting));

@@ -18,7 +18,7 @@ async fn all_work_is_taken_over(signal: Signal) {
     owner.client().run(answer_to(&asked, "this")).await;
     receiver.next().await.answer(200, "");
     let unanswered = receiver.next().await;
-    database.until("cursor = 4 FROM a2ad_hooks").await;
+    database.until("cursor = 4 FROM a2ad_webhooks").await;
 
     let running = begun(&owner, "stream 200 20").await;
     let queued = owner.client().start("queued").await;

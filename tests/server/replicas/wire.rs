@@ -115,7 +115,7 @@ async fn relay(replica: TcpStream, port: u16, state: Arc<Mutex<State>>) -> io::R
             let mut state = state.lock();
             if request[0] == b'P' {
                 let statement = String::from_utf8_lossy(&request).into_owned();
-                committing = statement.contains("a2ad_commit_2(");
+                committing = statement.contains("a2ad_commit(");
                 reading = ["a2ad_read(", "a2ad_read_many("].iter().any(|it| statement.contains(it));
                 state.commits += usize::from(committing);
                 state.statements.push(statement);

@@ -1,0 +1,14 @@
+//! The agents that a replica serves.
+
+mod description;
+mod modes;
+mod served;
+mod table;
+mod worker_host;
+
+pub(crate) use description::{Description, SEQUENCE_EXTENSION, fill_skills, or, overlay};
+pub(crate) use served::{Rules, ServedAgent, Standing};
+pub(crate) use table::AgentTable;
+pub(crate) use worker_host::{
+    HostContext, LocalControl, NewWorker, Revoked, WorkerHost, WorkerStatus,
+};

@@ -1,0 +1,84 @@
+-- Commits a whole batch, and returns the tasks whose writes lost a race.
+--
+-- Every statement that waits for locks takes them in one order: tasks, dedupe keys, counts, memories,
+-- waits, links and webhooks, each sorted by its key. A task's lock covers its turn, events and notes.
+CREATE OR REPLACE FUNCTION a2ad_commit(
+    me bigint,
+    count_slot integer,
+    webhook_limit bigint,
+    writes a2ad_write[] DEFAULT '{}',
+    events a2ad_events[] DEFAULT '{}',
+    notes a2ad_notes[] DEFAULT '{}',
+    dedupe_keys a2ad_dedupe_keys[] DEFAULT '{}',
+    freed_keys a2ad_task_bytes[] DEFAULT '{}',
+    memories a2ad_task_bytes[] DEFAULT '{}',
+    links a2ad_new_link[] DEFAULT '{}',
+    waits a2ad_wait_change[] DEFAULT '{}',
+    for_parents a2ad_change_for_parent[] DEFAULT '{}',
+    webhooks a2ad_webhooks[] DEFAULT '{}',
+    cursors a2ad_cursor[] DEFAULT '{}'
+) RETURNS uuid[] LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_mergejoin = off SET enable_nestloop = off
+AS $$
+DECLARE
+    skipped uuid[];
+    repeated uuid[];
+    ended uuid[];
+BEGIN
+    -- A retry may overlap the try that it repeats. It waits here, and then finds that one's new tasks.
+    PERFORM pg_advisory_xact_lock(me);
+    -- a2ad_end_stalled ends only a transaction that has an id, and this one now holds a lock.
+    PERFORM pg_current_xact_id();
+    SELECT * INTO skipped, repeated FROM a2ad_settle_races(
+        writes => writes, dedupe_keys => dedupe_keys, links => links, webhooks => webhooks, webhook_limit => webhook_limit);
+    IF skipped <> '{}' THEN
+        writes := ARRAY (SELECT w FROM unnest(writes) w WHERE id NOT IN (SELECT unnest(skipped)));
+        events := ARRAY (SELECT e FROM unnest(events) e WHERE task NOT IN (SELECT unnest(skipped)));
+        notes := ARRAY (SELECT n FROM unnest(notes) n WHERE task NOT IN (SELECT unnest(skipped)));
+        freed_keys := ARRAY (SELECT k FROM unnest(freed_keys) k WHERE task NOT IN (SELECT unnest(skipped)));
+        memories := ARRAY (SELECT m FROM unnest(memories) m WHERE task NOT IN (SELECT unnest(skipped)));
+        links := ARRAY (SELECT l FROM unnest(links) l WHERE child NOT IN (SELECT unnest(skipped)));
+        waits := ARRAY (SELECT w FROM unnest(waits) w WHERE task NOT IN (SELECT unnest(skipped)));
+        for_parents := ARRAY (SELECT c FROM unnest(for_parents) c WHERE task NOT IN (SELECT unnest(skipped)));
+        webhooks := ARRAY (SELECT h FROM unnest(webhooks) h WHERE task NOT IN (SELECT unnest(skipped)));
+    END IF;
+
+    IF freed_keys <> '{}' THEN
+        DELETE FROM a2ad_dedupe_keys WHERE key = ANY (ARRAY (
+            SELECT key FROM a2ad_dedupe_keys
+            WHERE key = ANY (ARRAY (SELECT bytes FROM unnest(freed_keys)))
+              AND (task, key) IN (SELECT * FROM unnest(freed_keys))
+            ORDER BY key FOR UPDATE));
+    END IF;
+    -- The links come before the turns, which record whether their task is a child.
+    IF links <> '{}' THEN
+        INSERT INTO a2ad_links (child, parent, key, agent, fingerprint, is_detached, is_needed, ancestry)
+        SELECT child, parent, key, agent, fingerprint, is_detached, NOT is_detached, ancestry FROM unnest(links);
+    END IF;
+    ended := a2ad_store_heads(writes => writes, count_slot => count_slot);
+    IF events <> '{}' THEN
+        INSERT INTO a2ad_events SELECT * FROM unnest(events);
+    END IF;
+    IF notes <> '{}' THEN
+        INSERT INTO a2ad_notes SELECT * FROM unnest(notes) ON CONFLICT (task, kind) DO UPDATE SET body = excluded.body;
+    END IF;
+    IF memories <> '{}' THEN
+        -- Of two writes in one context, the later one wins.
+        INSERT INTO a2ad_memories (context, agent, caller, stamp, body)
+        SELECT DISTINCT ON (1, 2, 3) w.context, w.agent, w.caller, w.stamp, m.bytes
+        FROM unnest(memories) m JOIN unnest(writes) w ON w.id = m.task ORDER BY 1, 2, 3, 4 DESC
+        ON CONFLICT (context, agent, caller) DO UPDATE SET stamp = excluded.stamp, body = excluded.body;
+    END IF;
+    IF links <> '{}' OR waits <> '{}' OR for_parents <> '{}' OR ended <> '{}' THEN
+        PERFORM a2ad_store_waits(links => links, waits => waits, for_parents => for_parents, ended => ended);
+    END IF;
+    IF webhooks <> '{}' OR cursors <> '{}' THEN
+        PERFORM a2ad_store_webhooks(webhooks => webhooks, cursors => cursors);
+    END IF;
+
+    IF skipped = '{}' THEN
+        RETURN skipped;
+    END IF;
+    RETURN ARRAY (SELECT unnest(skipped) EXCEPT SELECT unnest(repeated));
+END $$;

@@ -1,0 +1,36 @@
+-- Locks a batch's tasks, and stores the dedupe keys of the writes that win. The other writes are
+-- `skipped`. Those among them that an earlier try has stored are `repeated`, and have lost no race.
+--
+-- Locking a row is a write, so a retry that stores nothing still waits for a synchronous standby.
+CREATE OR REPLACE FUNCTION a2ad_settle_races(
+    writes a2ad_write[], dedupe_keys a2ad_dedupe_keys[], links a2ad_new_link[],
+    webhooks a2ad_webhooks[], webhook_limit bigint,
+    OUT skipped uuid[], OUT repeated uuid[]
+) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET jit = off
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_mergejoin = off SET enable_nestloop = off
+AS $$ BEGIN
+    WITH stored AS MATERIALIZED (
+        SELECT id, version FROM a2ad_tasks WHERE id = ANY (ARRAY (SELECT id FROM unnest(writes))) ORDER BY id FOR UPDATE)
+    SELECT coalesce(array_agg(id), '{}'), array_agg(id) FILTER (WHERE stored.version = w.version)
+    INTO skipped, repeated
+    FROM unnest(writes) w LEFT JOIN stored USING (id) WHERE stored.version IS DISTINCT FROM w.base_version;
+
+    IF webhooks <> '{}' THEN
+        skipped := skipped || ARRAY (
+            SELECT task FROM unnest(webhooks) WHERE NOT a2ad_webhook_fits(of_task => task, webhook => id, most => webhook_limit));
+    END IF;
+    IF dedupe_keys <> '{}' THEN
+        WITH wanted AS (
+            SELECT * FROM unnest(dedupe_keys)
+            WHERE task NOT IN (SELECT unnest(skipped))
+              AND task NOT IN (SELECT child FROM unnest(links) WHERE parent IN (SELECT unnest(skipped)))
+        ), granted AS (
+            INSERT INTO a2ad_dedupe_keys SELECT * FROM wanted ORDER BY key ON CONFLICT DO NOTHING RETURNING task
+        )
+        SELECT skipped || ARRAY (SELECT task FROM wanted EXCEPT SELECT task FROM granted) INTO skipped;
+    END IF;
+    IF links <> '{}' THEN
+        skipped := skipped || ARRAY (SELECT child FROM unnest(links) WHERE parent IN (SELECT unnest(skipped)));
+    END IF;
+END $$;

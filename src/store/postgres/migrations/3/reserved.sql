@@ -1,0 +1,93 @@
+-- Format 3, concluded: tables that nothing writes yet. They are made now, so that using them needs no new format.
+
+-- One row for each step of a task, written once.
+CREATE TABLE a2ad_steps (
+    task            uuid NOT NULL,
+    number          bigint NOT NULL,
+    name            text COLLATE "C" NOT NULL,
+    fingerprint     bigint,
+    idempotency_key text COLLATE "C",
+    outcome         integer NOT NULL,
+    tries           integer NOT NULL,
+    started         bigint NOT NULL,
+    ended           bigint NOT NULL,
+    input           bytea,
+    body            bytea NOT NULL,
+    PRIMARY KEY (task, number)
+);
+
+-- The tokens that a task has used.
+CREATE TABLE a2ad_usage (
+    task          uuid NOT NULL,
+    number        bigint NOT NULL,
+    agent         text COLLATE "C" NOT NULL,
+    caller        text COLLATE "C" NOT NULL,
+    model         text COLLATE "C" NOT NULL,
+    input_tokens  bigint NOT NULL,
+    output_tokens bigint NOT NULL,
+    stamp         bigint NOT NULL,
+    PRIMARY KEY (task, number)
+);
+
+CREATE INDEX a2ad_usage_by_stamp ON a2ad_usage (stamp);
+
+-- When a rate that all replicas share next allows a start.
+CREATE TABLE a2ad_limits (
+    name       text COLLATE "C" PRIMARY KEY,
+    next_start bigint NOT NULL
+);
+
+-- The steps that hold a place under a shared limit on concurrency. One that waits for a place has no owner.
+CREATE TABLE a2ad_limit_holders (
+    name   text COLLATE "C" NOT NULL,
+    task   uuid NOT NULL,
+    number bigint NOT NULL,
+    caller text COLLATE "C" NOT NULL,
+    owner  bigint,
+    since  bigint NOT NULL,
+    PRIMARY KEY (name, task, number)
+);
+
+-- The order in which a conversation's turns run.
+CREATE TABLE a2ad_conversation_turns (
+    context  text COLLATE "C" NOT NULL,
+    agent    text COLLATE "C" NOT NULL,
+    caller   text COLLATE "C" NOT NULL,
+    position bigint NOT NULL,
+    task     uuid NOT NULL,
+    PRIMARY KEY (context, agent, caller, position)
+);
+
+-- What each turn changed in its conversation's memory.
+CREATE TABLE a2ad_memory_changes (
+    context text COLLATE "C" NOT NULL,
+    agent   text COLLATE "C" NOT NULL,
+    caller  text COLLATE "C" NOT NULL,
+    number  bigint NOT NULL,
+    body    bytea NOT NULL,
+    PRIMARY KEY (context, agent, caller, number)
+);
+
+-- Who may answer a task's question.
+CREATE TABLE a2ad_approvers (
+    approver text COLLATE "C" NOT NULL,
+    task     uuid NOT NULL,
+    PRIMARY KEY (approver, task)
+);
+
+CREATE INDEX a2ad_approvers_by_task ON a2ad_approvers (task);
+
+-- How far each schedule has come.
+CREATE TABLE a2ad_schedules (
+    name      text COLLATE "C" PRIMARY KEY,
+    is_paused boolean NOT NULL DEFAULT false,
+    last_tick bigint,
+    last_task uuid
+);
+
+-- Writes that hold only chunks, in the order of their commits.
+CREATE TABLE a2ad_journal (
+    position bigint PRIMARY KEY,
+    owner    bigint NOT NULL,
+    body     bytea NOT NULL
+);
