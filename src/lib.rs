@@ -29,16 +29,20 @@ mod auth;
 mod basics;
 mod error;
 pub mod proto;
+mod protocols;
 mod push;
 mod runtime;
 mod server;
-mod service;
 mod store;
 mod task;
+mod tasks;
 mod transport;
 
 pub use auth::Auth;
 pub use error::{BoxError, SetupError};
+pub use protocols::GrpcService;
+#[cfg(feature = "jwt")]
+pub use protocols::SigningKey;
 pub use runtime::{
     Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome, Stopped,
     TaskHandle, Turn, Verification,
@@ -46,8 +50,5 @@ pub use runtime::{
 #[cfg(feature = "tls")]
 pub use server::Tls;
 pub use server::{AgentConfig, Builder, Reloader, Server};
-#[cfg(feature = "jwt")]
-pub use service::SigningKey;
 pub use store::Storage;
 pub use task::{StopReason, Wait, WokenBy};
-pub use transport::GrpcService;

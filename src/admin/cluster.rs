@@ -22,8 +22,9 @@ impl Admin {
         _: &Operator,
         _: GetClusterRequest,
     ) -> Result<Cluster> {
-        let backlog = self.service().reader.store.status().backlog().await?;
-        let (mut agents, mut replicas) = (BTreeMap::<String, Agent>::new(), Vec::new());
+        let backlog = self.replica().store.status().backlog().await?;
+        let mut agents = BTreeMap::<String, Agent>::new();
+        let mut replicas = Vec::new();
         for (place, (id, status)) in self.replicas().await?.into_iter().enumerate() {
             let is_in_use = |(name, status): &(String, AgentStatus)| {
                 let has_queue = backlog.agents.iter().any(|it| it.agent == *name && it.queued > 0);
@@ -116,7 +117,7 @@ impl Admin {
 
     /// Each replica's id and status, beginning with this one's.
     async fn replicas(&self) -> Result<Vec<(String, ReplicaStatus)>> {
-        let own = (self.service().reader.store.replica().to_string(), self.reporter.current());
+        let own = (self.replica().store.replica().to_string(), self.reporter.current());
         let others = self.store().other_replicas().await?.into_iter().map(|(id, report)| {
             (
                 id.to_string(),

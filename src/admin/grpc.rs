@@ -11,12 +11,12 @@ use crate::proto::admin::admin_service_server::AdminService;
 use crate::proto::admin::*;
 
 /// The service for one call, whose operator is known.
-pub(super) struct AdminCall(pub(super) Arc<Admin>, pub(super) Operator);
+pub(super) struct AdminEndpoint(pub(super) Arc<Admin>, pub(super) Operator);
 
 macro_rules! service {
     ($($method:ident($request:ty) -> $response:ty;)*) => {
         #[async_trait]
-        impl AdminService for AdminCall {
+        impl AdminService for AdminEndpoint {
             type ReadEventsStream = BoxStream<TaskEvent>;
 
             async fn read_events(

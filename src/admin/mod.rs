@@ -20,9 +20,9 @@ pub(crate) use router::AdminRouter;
 use crate::auth::{Access, Peer, is_listed};
 use crate::error::{Error, Kind, Result};
 use crate::proto::Timestamp;
-use crate::runtime::{StatusReporter, parse_task_id};
-use crate::service::Service;
+use crate::runtime::{Replica, StatusReporter, parse_task_id};
 use crate::store::{Head, OperatorStore};
+use crate::tasks::OperatorTasks;
 use crate::transport::RequestHandler;
 
 const DEFAULT_PAGE: u32 = 50;
@@ -59,13 +59,13 @@ impl Admin {
 
     /// The limit on a caller's rate does not apply, so that a busy caller's key still works here.
     async fn operator(&self, headers: &HeaderMap, peer: &Peer) -> Result<Operator> {
-        let name = self.service().authenticator.identify(headers, peer).await?;
+        let name = self.handler.authenticator.identify(headers, peer).await?;
         if self.needs_sign_in() && !is_listed(&self.operators, &name) {
             return Err(Kind::PermissionDenied.because(format!(
                 "{name} is not an operator; the server lists them with --operator"
             )));
         }
-        let access = self.service().authenticator.access(&name, headers, peer);
+        let access = self.handler.authenticator.access(&name, headers, peer);
         Ok(Operator { name, access })
     }
 
@@ -73,23 +73,27 @@ impl Admin {
         self.handler.size_limit
     }
 
-    fn service(&self) -> &Service {
-        &self.handler.service
+    /// The task API, as it acts for this operator.
+    fn tasks<'a>(&'a self, operator: &'a Operator) -> OperatorTasks<'a> {
+        self.handler.tasks.for_operator(&operator.name)
+    }
+
+    fn replica(&self) -> &Replica {
+        &self.handler.tasks.replica
     }
 
     fn store(&self) -> &dyn OperatorStore {
-        self.service().reader.store.operator()
+        self.replica().store.operator()
     }
 
     /// Finds a task of any caller, by its id as an operator may have pasted it.
-    async fn head(&self, id: &str) -> Result<Head> {
+    async fn head(&self, operator: &Operator, id: &str) -> Result<Head> {
         let id = parse_task_id(&id.trim().to_lowercase()).map_err(|_| Error {
             field: Some("id".into()),
             ..Kind::TaskNotFound
                 .because("the task was not found; give its whole id, which has 36 characters")
         })?;
-        let head = self.service().reader.store.head(id).await?;
-        head.filter(Head::is_task).ok_or_else(Error::task_not_found)
+        self.tasks(operator).find(id).await
     }
 }
 

@@ -85,7 +85,7 @@ impl Admin {
         subject: PurgeSubject,
         is_dry_run: bool,
     ) -> Result<PurgeResponse> {
-        let is_shared = self.service().reader.store.shared().is_some();
+        let is_shared = self.replica().store.shared().is_some();
         let remains = String::from(if is_shared { REMAINS_OF_POSTGRES } else { REMAINS_OF_SQLITE });
         let mut erased = PurgeResponse { remains, ..PurgeResponse::default() };
         let mut found = self.find(operator, &subject).await?;
@@ -100,7 +100,7 @@ impl Admin {
         for _ in 0..ROUNDS {
             if !found.unfinished.is_empty() {
                 let ending = stream::iter(found.unfinished)
-                    .map(|head| async move { self.stop(&head).await });
+                    .map(|head| async move { self.tasks(operator).end(&head).await });
                 ending.buffer_unordered(AT_ONCE).try_collect::<()>().await?;
                 // A task may have made children until it was canceled.
                 found = self.find(operator, &subject).await?;
@@ -143,16 +143,6 @@ impl Admin {
             count += self.store().purge_memories(subject, is_dry_run).await?;
         }
         Ok(count)
-    }
-
-    async fn stop(&self, head: &Head) -> Result<()> {
-        if head.is_task() {
-            return self.end(head).await;
-        }
-        match crate::runtime::stop_for_purge(&self.service().replica, head).await {
-            Err(error) if error.kind == Kind::TaskNotFound => Ok(()),
-            stopped => stopped,
-        }
     }
 
     async fn find(&self, operator: &Operator, subject: &PurgeSubject) -> Result<Found> {
@@ -246,7 +236,7 @@ impl Admin {
 
     /// Children that release 2 made have no ancestry, and are found only in this way.
     async fn children_of(&self, operator: &Operator, parent: &Head) -> Result<Vec<Head>> {
-        let named = match self.brief(operator, parent).await {
+        let named = match self.tasks(operator).read(parent).await {
             Err(error) if error.kind == Kind::TaskNotFound => return Ok(Vec::new()),
             task => children(task?.metadata.as_ref()),
         };

@@ -7,13 +7,14 @@ use http::{Method, header};
 use tonic::Status;
 use tower::ServiceExt;
 
-use super::grpc::AdminCall;
+use super::grpc::AdminEndpoint;
 use super::{Admin, console};
 use crate::auth::Peer;
 use crate::error::{Kind, Result, SetupError};
 use crate::proto::admin::DESCRIPTORS;
 use crate::proto::admin::admin_service_server::{AdminServiceServer, SERVICE_NAME};
-use crate::transport::{BrowserPolicy, Endpoints, Request, Response, refuse, without_body};
+use crate::transport::response::{refuse, without_body};
+use crate::transport::{BrowserPolicy, Endpoints, Request, Response};
 
 pub(crate) struct AdminRouter {
     admin: Arc<Admin>,
@@ -36,7 +37,7 @@ impl AdminRouter {
             (Err(error), false) => refuse(&head, &error),
             (Ok(()), true) => self.grpc(Request::from_parts(head, body), peer).await,
             (Ok(()), false) => {
-                let is_host_known = self.browsers.knows_host(&head, peer);
+                let is_host_known = self.browsers.knows_host(&head);
                 let request = Request::from_parts(head, body);
                 console::handle(&self.admin, request, peer, is_host_known).await
             }
@@ -54,23 +55,24 @@ impl AdminRouter {
         if is_grpc && (head.headers.contains_key(header::ORIGIN) || head.method != Method::POST) {
             return Err(Kind::PermissionDenied.because("web pages may not call the admin service"));
         }
-        if self.admin.needs_sign_in() { Ok(()) } else { self.browsers.check_host(head, peer) }
+        if self.admin.needs_sign_in() { Ok(()) } else { self.browsers.check_host(head) }
     }
 
     async fn grpc(&self, request: Request, peer: &Peer) -> Response {
-        if request.uri().path().split('/').nth(1) != Some(SERVICE_NAME) {
-            let unknown = || {
-                Status::unimplemented(format!(
-                    "this is the admin port, whose service is {SERVICE_NAME}"
-                ))
-            };
-            return self.reflection.call(request).await.unwrap_or_else(|| unknown().into_http());
+        let name = request.uri().path().split('/').nth(1).unwrap_or_default();
+        if self.reflection.has(name) {
+            return self.reflection.call(request).await;
+        }
+        if name != SERVICE_NAME {
+            let advice = format!("this is the admin port, whose service is {SERVICE_NAME}");
+            return Status::unimplemented(advice).into_http();
         }
         match self.admin.operator(request.headers(), peer).await {
             Ok(operator) => {
-                let Ok(response) = AdminServiceServer::new(AdminCall(self.admin.clone(), operator))
-                    .oneshot(request)
-                    .await;
+                let Ok(response) =
+                    AdminServiceServer::new(AdminEndpoint(self.admin.clone(), operator))
+                        .oneshot(request)
+                        .await;
                 response
             }
             Err(error) => Status::from(error).into_http(),

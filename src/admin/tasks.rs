@@ -10,11 +10,10 @@ use uuid::Uuid;
 use super::{Admin, LARGEST_PAGE, Operator, bad_page_token, page_size, time_of};
 use crate::error::{Error, Kind, Result};
 use crate::proto::admin::*;
-use crate::proto::stream_response::Payload;
-use crate::proto::{Message, Struct, Task, TaskIds, TaskState, Timestamp};
-use crate::runtime::{DAMAGED, Read, parse_task_id};
-use crate::store::{Head, ListPosition, Scope, Search, all_states};
-use crate::task::{CHILD_KEY_PREFIX, Event, PARENT_KEY, Phase, View, check};
+use crate::proto::{Message, Struct, TaskState, Timestamp};
+use crate::runtime::{DAMAGED, parse_task_id};
+use crate::store::{Head, ListPosition, Search, all_states};
+use crate::task::{CHILD_KEY_PREFIX, PARENT_KEY, Phase, check};
 use crate::transport::{RequestHandler, Response};
 
 /// The key in a retried message's metadata that names the task which it first started.
@@ -51,11 +50,12 @@ impl Admin {
         operator: &Operator,
         request: GetTaskRequest,
     ) -> Result<TaskDetails> {
-        let head = self.head(&request.id).await?;
-        let task = self.brief(operator, &head).await?;
+        let head = self.head(operator, &request.id).await?;
+        let tasks = self.tasks(operator);
+        let task = tasks.read(&head).await?;
         let said = task.status.as_ref().and_then(|status| status.message.as_ref());
         let summary = summary(&head);
-        let agent = self.service().replica.agents.get(&head.scope.agent);
+        let agent = self.replica().agents.get(&head.scope.agent);
         let is_waiting = matches!(summary.activity(), Activity::Queued | Activity::Parked);
         let mut details = TaskDetails {
             summary: Some(summary),
@@ -67,7 +67,7 @@ impl Admin {
             ..TaskDetails::default()
         };
         let rest = async {
-            if let Some(message) = self.first_message(operator, &head).await? {
+            if let Some(message) = tasks.first_message(&head).await? {
                 let retry_of = message.metadata.as_ref().and_then(|it| it.get_str(RETRY_KEY));
                 details.title = excerpt(&message);
                 details.retry_of = retry_of.unwrap_or_default().into();
@@ -77,7 +77,7 @@ impl Admin {
                 details.retried_as = self.retried_as(&head).await?.unwrap_or_default();
             }
             if head.at.state == TaskState::Failed {
-                details.cause = self.event(operator, &head, head.at.seq).await?.cause;
+                details.cause = tasks.event(&head, head.at.seq).await?.cause;
             }
             Ok::<_, Error>(())
         };
@@ -93,34 +93,8 @@ impl Admin {
         operator: &Operator,
         request: ReadEventsRequest,
     ) -> Result<BoxStream<'static, Result<TaskEvent>>> {
-        // The head is read again, since an event may have come before the follower.
-        let mut follower = self
-            .service()
-            .replica
-            .followers
-            .follow(self.head(&request.id).await?.id, &operator.name);
-        let head = self.head(&request.id).await?;
-        let last = head.at.seq;
-        if !(0..=last).contains(&request.after_sequence) {
-            return Err(Error::invalid("afterSequence", format!("must be from 0 to {last}")));
-        }
-        follower.seek(request.after_sequence, last);
-        let mut goes_on = request.follow && !head.at.state.is_terminal();
-        let ids = TaskIds::new(head.id.to_string(), head.context_id);
-        Ok(Box::pin(async_stream::try_stream! {
-            while goes_on || follower.cursor() < last {
-                let mut event = follower.next().await?;
-                goes_on &= !event.ends_task();
-                yield TaskEvent {
-                    sequence: follower.cursor(),
-                    answer: event.answer.take().map(|answer| *answer),
-                    attempt: event.earlier_attempts.saturating_add(1),
-                    cause: std::mem::take(&mut event.cause),
-                    update: Some(event.into_update()?.with_ids(&ids).response()?),
-                };
-                tokio::task::coop::consume_budget().await;
-            }
-        }))
+        let id = self.head(operator, &request.id).await?.id;
+        self.tasks(operator).follow(id, request.after_sequence, request.follow).await
     }
 
     /// Answers as the main port's download of an artifact does.
@@ -131,38 +105,10 @@ impl Admin {
         task_id: &str,
         artifact_id: &str,
     ) -> Result<Response> {
-        let reader = &self.service().reader;
-        let head = charged_to(operator, &self.head(task_id).await?);
-        let download =
-            reader.download(head, RequestHandler::selection(request, artifact_id)?).await?;
-        Ok(self.handler.send_file(request, download, reader.budget.open(&operator.name)))
-    }
-
-    /// The task without its history and artifacts.
-    pub(super) async fn brief(&self, operator: &Operator, head: &Head) -> Result<Task> {
-        let head = charged_to(operator, head);
-        self.service()
-            .reader
-            .task_or_placeholder(Read::of(&head, &View::BRIEF))
-            .await?
-            .decode_header()
-    }
-
-    pub(super) async fn first_message(
-        &self,
-        operator: &Operator,
-        head: &Head,
-    ) -> Result<Option<Message>> {
-        Ok(match self.event(operator, head, 1).await?.update.payload()? {
-            Some(Payload::Task(task)) => task.history.into_iter().next(),
-            _ => None,
-        })
-    }
-
-    pub(super) async fn event(&self, operator: &Operator, head: &Head, seq: i64) -> Result<Event> {
-        let mut follower = self.service().replica.followers.follow(head.id, &operator.name);
-        follower.seek(seq - 1, head.at.seq);
-        follower.next().await
+        let head = self.head(operator, task_id).await?;
+        let selection = RequestHandler::selection(request, artifact_id)?;
+        let download = self.tasks(operator).download(&head, selection).await?;
+        Ok(self.handler.send_file(request, download, self.handler.reserve_for(&operator.name)))
     }
 
     async fn with_states(&self, mut children: Vec<Child>) -> Result<Vec<Child>> {
@@ -176,11 +122,6 @@ impl Admin {
         }
         Ok(children)
     }
-}
-
-/// The same head for a read that counts against the operator's share of memory, and not the caller's.
-fn charged_to(operator: &Operator, head: &Head) -> Head {
-    Head { scope: Scope { caller: operator.name.clone(), ..head.scope.clone() }, ..head.clone() }
 }
 
 /// The parent that a task's metadata names. It is empty if there is none.
@@ -249,7 +190,7 @@ fn search(filter: TaskFilter) -> Result<Search> {
     let is_wanted = |state: &TaskState| states.is_empty() || states.contains(&(*state as i32));
     Ok(Search {
         states: all_states().skip(1).filter(is_wanted).collect(),
-        agent: agent,
+        agent,
         caller,
         context_id,
         since: stamp("updatedAfter", updated_after)?,

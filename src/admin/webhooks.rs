@@ -37,7 +37,7 @@ impl Admin {
         request: RetryWebhooksRequest,
     ) -> Result<RetryWebhooksResponse> {
         check::id("id", &request.id)?;
-        let task = self.head(&request.task_id).await?.id;
+        let task = self.head(operator, &request.task_id).await?.id;
         let ids = self
             .store()
             .retry_webhooks(task, Some(&*request.id).filter(|id| !id.is_empty()))

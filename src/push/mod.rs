@@ -1,6 +1,7 @@
 //! Webhooks. Each is a stored cursor over its task's log, which its own webhook sender advances.
 
 mod allowlist;
+mod encoder;
 mod sender;
 
 use std::collections::HashSet;
@@ -13,12 +14,13 @@ use tokio::sync::{Mutex, OnceCell, mpsc};
 use tokio::task::{JoinSet, spawn_blocking};
 
 pub(crate) use allowlist::Allowlist;
+pub(crate) use encoder::{WebhookBody, WebhookEncoder};
 
 use crate::error::{BoxError, Error, Result};
 use crate::proto::TaskPushNotificationConfig;
 use crate::runtime::{DueWebhook, Replica};
 use crate::store::WebhookKey;
-use crate::task::check;
+use crate::task::{WebhookDialect, check};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONFIG_BYTES: usize = 16 << 10;
@@ -31,6 +33,7 @@ pub(crate) struct WebhookDispatcher {
     /// How often one event is tried before its webhook is given up, if that is not left to time.
     attempts: Option<u32>,
     inline_limit: Option<usize>,
+    encoder_of: fn(WebhookDialect) -> WebhookEncoder,
     due: Mutex<mpsc::UnboundedReceiver<DueWebhook>>,
 }
 
@@ -41,6 +44,7 @@ impl WebhookDispatcher {
         allowlist: Allowlist,
         attempts: Option<u32>,
         inline_limit: Option<usize>,
+        encoder_of: fn(WebhookDialect) -> WebhookEncoder,
     ) -> Arc<Self> {
         Arc::new(Self {
             replica,
@@ -48,6 +52,7 @@ impl WebhookDispatcher {
             client: OnceCell::new(),
             attempts,
             inline_limit,
+            encoder_of,
             due: due.into(),
         })
     }

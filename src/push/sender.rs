@@ -10,14 +10,14 @@ use http::header::CONTENT_TYPE;
 use metrics::counter;
 use tracing::Instrument;
 
-use super::{WebhookDispatcher, credentials};
+use super::encoder::PrintTask;
+use super::{WebhookBody, WebhookDispatcher, WebhookEncoder, credentials};
 use crate::basics::backoff::Backoff;
 use crate::basics::budget::{MemoryWait, Reservation};
 use crate::basics::offload::{HEAVY_BYTES, compute_if, offload_if};
 use crate::basics::supervise::supervise;
 use crate::error::{BoxError, Error, Result, chain};
-use crate::proto::v0_3::downgrade::Downgrade;
-use crate::proto::{TaskIds, TaskState};
+use crate::proto::{TaskIds, TaskState, Update};
 use crate::runtime::{Follower, QuotaPermit, Read, Replica, clock};
 use crate::store::{Cursor, Head, Webhook, WebhookFailure, WebhookKey};
 use crate::task::{Event, InlineLimit, View, WebhookConfig};
@@ -62,23 +62,27 @@ struct Subscription {
 }
 
 impl Subscription {
-    /// The event as JSON, which is what a webhook of A2A 1.0 is sent.
-    async fn print_event(&self, seq: i64, event: Event) -> Result<Vec<u8>> {
+    async fn print_event(
+        &self,
+        seq: i64,
+        event: Event,
+        print: fn(Update) -> Result<Vec<u8>>,
+    ) -> Result<Vec<u8>> {
         let is_heavy = event.size() > HEAVY_BYTES;
-        let print = || {
+        let work = || {
             let mut update = event.into_update()?;
             if let Some(limit) = &self.inline_limit {
                 update = limit.apply(&self.head.id.to_string(), seq, update)?;
             }
-            serde_json::to_vec(&update.with_ids(&self.ids).response()?).map_err(Error::internal)
+            print(update.with_ids(&self.ids))
         };
-        compute_if(is_heavy, print).await
+        compute_if(is_heavy, work).await
     }
 }
 
-/// A webhook of A2A 0.3 is sent the whole task each time. It therefore skips chunks and progress
-/// messages, which would make the deliveries quadratic.
-fn is_skipped_in_v0_3(event: &Event, last_state: &mut Option<TaskState>) -> bool {
+/// A webhook that is sent the whole task each time skips chunks and progress messages, which would
+/// make its deliveries quadratic.
+fn is_minor(event: &Event, last_state: &mut Option<TaskState>) -> bool {
     if event.is_artifact() {
         return true;
     }
@@ -136,15 +140,22 @@ impl WebhookSender {
         while let Some(event) = self.next_event(&mut follower).await? {
             let seq = follower.cursor();
             let last = event.ends_task();
-            let (body, reserved) = if !webhook.is_v0_3 {
-                (subscription.print_event(seq, event).await?, None)
-            } else if failures.count == 0 && is_skipped_in_v0_3(&event, &mut last_state) {
-                self.save(seq, false);
-                continue;
-            } else {
-                follower.release();
-                let (body, reserved) = Box::pin(self.task_in_v0_3(&subscription, seq)).await?;
-                (body, Some(reserved))
+            let (body, reserved) = match self.encoder(webhook).body {
+                WebhookBody::Event(print) => {
+                    (subscription.print_event(seq, event, print).await?, None)
+                }
+                WebhookBody::Task(_)
+                    if failures.count == 0 && is_minor(&event, &mut last_state) =>
+                {
+                    self.save(seq, false);
+                    continue;
+                }
+                WebhookBody::Task(print) => {
+                    follower.release();
+                    let (body, reserved) =
+                        Box::pin(self.print_task(&subscription, seq, print)).await?;
+                    (body, Some(reserved))
+                }
             };
             let task = head.id.to_string();
             let context = &*head.context_id;
@@ -224,11 +235,16 @@ impl WebhookSender {
         Ok(all.into_iter().find(|stored| stored.key == self.key && stored.owner == me))
     }
 
-    /// The task as it was after event `seq`, which is what a webhook of A2A 0.3 is sent.
-    async fn task_in_v0_3(
+    fn encoder(&self, webhook: &WebhookConfig) -> WebhookEncoder {
+        (self.dispatcher.encoder_of)(webhook.dialect())
+    }
+
+    /// Prints the task as it was after event `seq`.
+    async fn print_task(
         &self,
         subscription: &Subscription,
         seq: i64,
+        print: PrintTask,
     ) -> Result<(Vec<u8>, Reservation)> {
         let reader = &self.dispatcher.replica.reader;
         let view = View { inline_limit: subscription.inline_limit.clone(), ..View::default() };
@@ -237,8 +253,8 @@ impl WebhookSender {
         let task = reader.task(read).await?;
         let size = task.encoded_len();
         let mut reserved = task.reserved.another();
-        let print = pin!(task.into_json(Some(Downgrade::default())).try_concat());
-        let body = offload_if(size > HEAVY_BYTES, print).await?;
+        let printing = pin!(print(task).try_concat());
+        let body = offload_if(size > HEAVY_BYTES, printing).await?;
         reserved.force(body.len());
         Ok((body, reserved))
     }
@@ -307,10 +323,7 @@ impl WebhookSender {
         let request = trace.fold(request, |request, (name, value)| request.header(name, value));
         let request = request
             .headers(credentials(&webhook.config)?)
-            .header(
-                CONTENT_TYPE,
-                if webhook.is_v0_3 { "application/json" } else { "application/a2a+json" },
-            )
+            .header(CONTENT_TYPE, self.encoder(webhook).media_type)
             .header("x-a2a-sequence", seq);
         // A URL can be a secret in itself, so it stays out of the log.
         let status = request.body(body).send().await.map_err(reqwest::Error::without_url)?.status();

@@ -8,8 +8,8 @@ use std::time::Duration;
 use crate::auth::check_entry;
 use crate::error::SetupError;
 use crate::proto::AgentCard;
+use crate::protocols::is_agent_name;
 use crate::runtime::{Agent, DynAgent, Rules, WorkerHost};
-use crate::transport::Router;
 
 /// An agent and how it is served. A bare agent converts into one with the defaults.
 #[must_use]
@@ -167,7 +167,7 @@ impl AgentConfig {
         let name = &self.name;
         let workers = self.workers.iter().flat_map(|host| host.allowed());
         let workers = Vec::from_iter(workers.filter(|it| !(anonymous && *it == "anonymous")));
-        let problem = if !Router::is_tenant_name(name) {
+        let problem = if !is_agent_name(name) {
             "its name is reserved, or is not a letter or digit and up to 63 of those, `-`, `_` and `.`".into()
         } else if self.rules.concurrency == 0
             || self.rules.max_attempts == 0

@@ -132,8 +132,7 @@ impl AgentSet {
 
     /// Puts an agent together, without serving it yet.
     fn entry(&self, config: AgentConfig) -> Entry {
-        let service = &self.handler.service;
-        let replica = &service.replica;
+        let replica = &self.handler.tasks.replica;
         let name: Arc<str> = config.name.as_str().into();
         let earlier = self.entries.get(&config.name);
         let capacity = match earlier {
@@ -167,7 +166,7 @@ impl AgentSet {
             _ => description.into(),
         };
         let agent = Arc::new(ServedAgent {
-            callers: service.authenticator.allowed_callers(&name, config.callers.clone()),
+            callers: self.handler.authenticator.allowed_callers(&name, config.callers.clone()),
             name,
             code: config.agent.clone(),
             rules: config.rules,
@@ -182,7 +181,7 @@ impl AgentSet {
     }
 
     fn commit(&mut self, entries: Vec<Entry>, removed: &[String]) {
-        let replica = self.handler.service.replica.clone();
+        let replica = self.handler.tasks.replica.clone();
         replica.agents.insert(entries.iter().map(|entry| entry.agent.clone()));
         for entry in entries {
             // This follows the table, so that a queued turn which gets a new slot finds the new agent.

@@ -11,11 +11,12 @@ use tonic_health::ServingStatus;
 use tonic_health::server::HealthReporter;
 
 use crate::basics::supervise::supervise;
+use crate::protocols::GrpcService;
 use crate::runtime::{
     ChangePoller, CommitLoop, DamageHandler, Dispatcher, LeaseRenewer, Replica, StatusReporter,
     Sweeper,
 };
-use crate::transport::{GrpcService, RequestHandler};
+use crate::transport::RequestHandler;
 
 /// How long each of the last two store calls may delay the exit when the store is down.
 const SHUTDOWN_CALL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -45,7 +46,7 @@ impl BackgroundTasks {
         for name in ["liveness", GrpcService::NAME] {
             health.set_service_status(name, ServingStatus::Serving).await;
         }
-        let replica = handler.service.replica.clone();
+        let replica = handler.tasks.replica.clone();
         let poller = ChangePoller { replica: replica.clone(), lease: lease.clone() };
         let mut commit_loop = JoinSet::new();
         let mut others = JoinSet::new();
@@ -60,7 +61,7 @@ impl BackgroundTasks {
         spawn(&mut others, "damage handler", Arc::new(damage_handler), DamageHandler::run);
         spawn(&mut others, "status reporter", reporter, StatusReporter::run);
         spawn(&mut others, "sweeper", Arc::new(sweeper), Sweeper::run);
-        spawn(&mut others, "webhook dispatcher", handler.service.push.clone(), |it| it.run());
+        spawn(&mut others, "webhook dispatcher", handler.tasks.push.clone(), |it| it.run());
         spawn(&mut others, "stall watcher", handler.outgoing.clone(), |it| {
             it.cut_off_stalled_readers()
         });
@@ -107,12 +108,12 @@ fn spawn<S, F>(
 }
 
 async fn report_health((handler, reporter): (Arc<RequestHandler>, HealthReporter)) {
-    let service = &handler.service;
-    let mut store = service.reader.health.0.subscribe();
+    let tasks = &handler.tasks;
+    let mut store = tasks.replica.health().0.subscribe();
     let mut reported = true;
     loop {
-        let stopping = service.replica.shutdown.stopping.is_cancelled();
-        let ready = service.is_ready();
+        let stopping = tasks.replica.shutdown.stopping.is_cancelled();
+        let ready = tasks.is_ready();
         if std::mem::replace(&mut reported, ready) != ready {
             let status = if ready { ServingStatus::Serving } else { ServingStatus::NotServing };
             for name in ["", GrpcService::NAME] {
@@ -122,14 +123,14 @@ async fn report_health((handler, reporter): (Arc<RequestHandler>, HealthReporter
         if stopping {
             return;
         }
-        service.replica.shutdown.stopping.run_until_cancelled(store.changed()).await;
+        tasks.replica.shutdown.stopping.run_until_cancelled(store.changed()).await;
     }
 }
 
 async fn forget_idle_callers(handler: Arc<RequestHandler>) {
     loop {
         sleep(Duration::from_secs(60)).await;
-        if let Some((_, limiter)) = handler.service.rate.load().as_deref() {
+        if let Some((_, limiter)) = handler.tasks.rate.load().as_deref() {
             limiter.retain_recent();
             limiter.shrink_to_fit();
         }

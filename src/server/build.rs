@@ -16,13 +16,14 @@ use crate::auth::Authenticator;
 use crate::basics::budget::Budget;
 use crate::basics::net::parse_http_url;
 use crate::error::SetupError;
+use crate::protocols::{CardBinding, Protocols, Publisher, webhook_encoder};
 use crate::push::{Allowlist, WebhookDispatcher};
 use crate::runtime::{
     DamageHandler, LeaseRenewer, LogReader, Quota, Replica, ReplicaLimits, StatusReporter, Sweeper,
 };
-use crate::service::{CardBinding, Dedupe, Publisher, Service};
 use crate::store::Store;
-use crate::transport::{BrowserPolicy, RequestHandler};
+use crate::tasks::{Dedupe, Tasks};
+use crate::transport::{BrowserPolicy, PublicAddress, RequestHandler};
 
 const SHORTEST_LEASE: Duration = Duration::from_millis(500);
 const LONGEST_SETTING: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -65,13 +66,14 @@ impl Builder {
             caller_turns: self.caller_tasks,
             caller_webhooks: Some(self.caller_webhooks),
         };
-        let replica = Replica::new(reader.clone(), limits, start_webhook);
+        let replica = Replica::new(reader, limits, start_webhook);
         let push = WebhookDispatcher::new(
             replica.clone(),
             due_webhooks,
             allowlist,
             self.push_attempts,
             self.inline_limit,
+            webhook_encoder,
         );
         let damage_handler = DamageHandler { replica: replica.clone(), damaged: damaged.into() };
         // A repeat is answered from its task, so it cannot be recognised for longer than that is kept.
@@ -79,27 +81,25 @@ impl Builder {
         let sweeper =
             Sweeper { replica: replica.clone(), retain: self.retain, dedupe_window: window };
 
-        let service = Service {
-            reader,
+        let tasks = Tasks {
             replica: replica.clone(),
             push,
-            authenticator,
-            publisher: Publisher {
-                public_url,
-                bindings,
-                #[cfg(feature = "jwt")]
-                key: self.signing_key,
-                published: Default::default(),
-            },
-            serves_v0_3: self.serves_v0_3,
+            size_limit: self.max_request_size,
             dedupe: Dedupe { window, ..self.dedupe },
             inline_limit: self.inline_limit,
             streams: Quota::new("open streams", self.caller_streams),
             rate: Default::default(),
         };
-        service.set_rate(self.caller_rate);
+        tasks.set_rate(self.caller_rate);
+        let publisher = Publisher::new(bindings);
+        #[cfg(feature = "jwt")]
+        let publisher = publisher.with_key(self.signing_key);
+        // A card's signature must not vouch for a host that the client made up.
+        let address =
+            PublicAddress { url: public_url.map(Arc::new), trusts_host: !publisher.signs() };
         let handler =
-            Arc::new(RequestHandler::new(service, self.max_request_size, self.read_timeout));
+            Arc::new(RequestHandler::new(tasks, authenticator, address, self.read_timeout));
+        let protocols = Protocols::new(handler.clone(), publisher, self.serves_v0_3);
         let reporter = StatusReporter::new(replica.clone());
         let mut agents = AgentSet::new(handler.clone(), reporter.clone(), self.lease);
         agents.replace(self.agents).await?;
@@ -126,6 +126,7 @@ impl Builder {
             #[cfg(feature = "admin")]
             admin,
             handler,
+            protocols,
             replica,
             background,
             agents: Arc::new(agents.into()),

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::AgentConfig;
 use crate::auth::Auth;
-use crate::service::Dedupe;
 use crate::store::Storage;
+use crate::tasks::Dedupe;
 
 /// Collects a [`Server`](super::Server)'s settings. Only an agent is required.
 #[must_use]
@@ -31,7 +31,7 @@ pub struct Builder {
     #[cfg(feature = "tls")]
     pub(super) tls: Option<super::Tls>,
     #[cfg(feature = "jwt")]
-    pub(super) signing_key: Option<crate::service::SigningKey>,
+    pub(super) signing_key: Option<crate::SigningKey>,
     pub(super) max_request_size: usize,
     pub(super) max_task_size: usize,
     pub(super) memory_budget: Option<usize>,
@@ -182,7 +182,7 @@ impl Builder {
 
     /// Signs the agent cards.
     #[cfg(feature = "jwt")]
-    pub fn signing_key(self, key: crate::service::SigningKey) -> Self {
+    pub fn signing_key(self, key: crate::SigningKey) -> Self {
         Self { signing_key: Some(key), ..self }
     }
 

@@ -27,7 +27,7 @@ use super::head_timer::HeadTimer;
 use crate::auth::Peer;
 use crate::basics::backoff::Backoff;
 use crate::error::SetupError;
-use crate::transport::Router;
+use crate::protocols::Router;
 
 /// How many connections beyond the limit are accepted just long enough to be sent a refusal.
 const SPARE_CONNECTIONS: usize = 128;

@@ -31,8 +31,9 @@ pub use reload::Reloader;
 pub use tls::Tls;
 
 use crate::error::SetupError;
+use crate::protocols::{GrpcService, Protocols, Router};
 use crate::runtime::{GRACE, Replica};
-use crate::transport::{BrowserPolicy, GrpcService, RequestHandler, Router};
+use crate::transport::{BrowserPolicy, RequestHandler};
 
 /// How long before the end of the drain delay clients are told to reconnect, so that the calls which
 /// they have sent by then are still served.
@@ -43,6 +44,7 @@ pub struct Server {
     #[cfg(feature = "admin")]
     admin: Option<Box<admin::AdminPort>>,
     handler: Arc<RequestHandler>,
+    protocols: Protocols,
     replica: Arc<Replica>,
     background: background::BackgroundTasks,
     agents: Arc<Mutex<agent_set::AgentSet>>,
@@ -73,7 +75,7 @@ impl Server {
         listening.check(address)?;
         let local_only = listening.anonymous && address.ip().to_canonical().is_loopback();
         let router = Router::new(
-            self.handler.clone(),
+            self.protocols.clone(),
             self.background.health.clone(),
             self.browsers.clone(),
             local_only,
@@ -118,7 +120,7 @@ impl Server {
     /// It does not see your connections, so callers cannot be named by a client certificate or a
     /// trusted header, and an extended card needs a [`public_url`](Builder::public_url).
     pub fn grpc_service(&self) -> GrpcService {
-        GrpcService::new(self.handler.clone())
+        self.protocols.grpc_service()
     }
 
     /// Refuses new turns, gives running ones until the drain time, leaves the rest to be recovered

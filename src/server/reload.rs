@@ -19,7 +19,7 @@ pub struct Reloader {
 impl Server {
     /// A handle that reloads this server. It does not keep the server alive.
     pub fn reloader(&self) -> Reloader {
-        let schemes = self.handler.service.authenticator.prefixes();
+        let schemes = self.handler.authenticator.prefixes();
         Reloader { agents: Arc::downgrade(&self.agents), schemes }
     }
 }
@@ -39,8 +39,8 @@ impl Reloader {
         let agents = self.agents.upgrade().ok_or_else(stopping)?;
         let mut agents = agents.lock().await;
         let handler = agents.handler.clone();
-        let service = &handler.service;
-        let replica = &service.replica;
+        let tasks = &handler.tasks;
+        let replica = &tasks.replica;
         let Changes { added, changed, removed } = tokio::select! {
             biased;
             () = replica.shutdown.draining.cancelled() => return Err(stopping()),
@@ -49,9 +49,9 @@ impl Reloader {
         };
         let webhooks = &replica.webhook_quota;
         let limits = [
-            ("caller-rate", service.set_rate(settings.caller_rate)),
+            ("caller-rate", tasks.set_rate(settings.caller_rate)),
             ("caller-tasks", replica.turn_quota.set_limit(settings.caller_tasks)),
-            ("caller-streams", service.streams.set_limit(settings.caller_streams)),
+            ("caller-streams", tasks.streams.set_limit(settings.caller_streams)),
             ("caller-webhooks", webhooks.set_limit(Some(settings.caller_webhooks))),
         ];
         let limits = Vec::from_iter(limits.iter().filter(|it| it.1).map(|it| it.0));

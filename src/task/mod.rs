@@ -42,7 +42,7 @@ pub(crate) use raw::RawPart;
 #[cfg(feature = "admin")]
 pub(crate) use request::{CHILD_KEY_PREFIX, PARENT_KEY};
 pub(crate) use request::{
-    Parent, REPEAT_KEY, RequestOptions, TurnRequest, WebhookConfig, is_servers_key,
+    Parent, REPEAT_KEY, RequestOptions, TurnRequest, WebhookConfig, WebhookDialect, is_servers_key,
 };
 pub(crate) use turn::{Effect, Input, Rerun, TurnRecord, TurnState};
 pub(crate) use wait::AwaitedChildren;

@@ -39,9 +39,8 @@ pub(crate) struct TurnRequest {
     /// The key by which a client's message is found again. A parent's message has none.
     #[prost(bytes = "vec", optional, tag = "8")]
     pub(crate) dedupe_key: Option<Vec<u8>>,
-    /// The request came in A2A 0.3, so its webhook is called in that version.
-    #[prost(bool, tag = "9")]
-    pub(crate) is_v0_3: bool,
+    #[prost(enumeration = "WebhookDialect", tag = "9")]
+    pub(crate) webhook_dialect: i32,
     /// Extensions that the client asked for and the card lacked. A worker may yet declare them.
     #[prost(string, repeated, tag = "10")]
     pub(crate) other_extensions: Vec<String>,
@@ -131,7 +130,7 @@ impl TurnRequest {
         let config = TaskPushNotificationConfig { task_id: task_id.into(), id, ..config };
         let trace = self.trace.clone();
         let agent_url = self.agent_url.clone();
-        Some(WebhookConfig { config, trace, is_v0_3: self.is_v0_3, agent_url })
+        Some(WebhookConfig { config, trace, dialect: self.webhook_dialect, agent_url })
     }
 
     /// The request of the turn that will wake the task, if it parks now.
@@ -139,6 +138,14 @@ impl TurnRequest {
         let wakes = self.wakes.saturating_add(1);
         Self { wakes, answers: 0, dedupe_key: None, webhook: None, ..self.clone() }
     }
+}
+
+/// The protocol in which a webhook was registered, and so is called. Format 2 stored a boolean, which
+/// is encoded as the first two numbers are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+pub(crate) enum WebhookDialect {
+    A2a = 0,
+    A2aV0_3 = 1,
 }
 
 /// The body of a stored webhook.
@@ -149,10 +156,26 @@ pub(crate) struct WebhookConfig {
     /// The trace of the call that registered it.
     #[prost(message, required, tag = "2")]
     pub(crate) trace: Trace,
-    /// It was registered in A2A 0.3, and gets the whole task on each change of status.
-    #[prost(bool, tag = "3")]
-    pub(crate) is_v0_3: bool,
+    #[prost(enumeration = "WebhookDialect", tag = "3")]
+    pub(crate) dialect: i32,
     /// The agent's URL as the client knew it, for links to large parts. It is empty in format 1.
     #[prost(string, tag = "4")]
     pub(crate) agent_url: String,
+}
+
+#[cfg(test)]
+mod tests {
+    use prost::Message as _;
+
+    use super::*;
+
+    #[test]
+    fn a_stored_boolean_is_read_as_a_webhooks_dialect() {
+        let set_field = |tag: u8| [tag << 3, 1];
+        let request = TurnRequest::decode(&set_field(9)[..]).unwrap();
+        assert_eq!(request.webhook_dialect(), WebhookDialect::A2aV0_3);
+        let webhook = WebhookConfig::decode(&set_field(3)[..]).unwrap();
+        assert_eq!(webhook.dialect(), WebhookDialect::A2aV0_3);
+        assert_eq!(WebhookConfig::decode(&[][..]).unwrap().dialect(), WebhookDialect::A2a);
+    }
 }

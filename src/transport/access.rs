@@ -1,24 +1,19 @@
 //! Ends a call in progress when its caller's access is withdrawn. As when a client leaves, a task
 //! that the call started goes on.
 
-use std::pin::{Pin, pin};
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
-use http::HeaderValue;
-use http::request::Parts;
 use http_body::Body as _;
 use http_body_util::{BodyStream, StreamBody};
 use tokio::time::sleep;
 use tonic::body::Body;
 
-use super::json::{Answer, Params};
-use super::operation::Operation;
-use super::{Received, RequestHandler, Response};
-use crate::auth::Access;
-use crate::basics::budget::Reservation;
+use super::{RequestHandler, Response};
+use crate::auth::{Access, Credentials};
 use crate::error::{Error, Kind, Result};
 
 /// How often the credentials of a call in progress are checked again.
@@ -26,32 +21,46 @@ const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
 
 impl RequestHandler {
     /// Completes, with the error for the client, once the access has been withdrawn.
-    pub(super) async fn withdrawn(&self, access: &Access) -> Error {
+    pub(crate) async fn withdrawn(&self, access: &Access) -> Error {
         let Some(credentials) = &access.0 else { return std::future::pending().await };
         loop {
             sleep(RECHECK_INTERVAL).await;
             // This is boxed, so that a quick call does not carry the space for it.
-            if let Err(error) = Box::pin(self.service.check_again(credentials)).await {
+            if let Err(error) = Box::pin(self.check_again(credentials)).await {
                 return error;
             }
         }
     }
 
-    pub(super) async fn while_allowed<T>(
+    /// Checks that a call in progress would still be let in.
+    async fn check_again(&self, credentials: &Credentials) -> Result<()> {
+        if !self.authenticator.still_accepts(credentials).await {
+            return Err(Kind::Unauthenticated.because(
+                "the credentials have expired or been withdrawn; a task that they started goes on",
+            ));
+        }
+        match credentials.agent.get() {
+            Some(agent) => self.tasks.check_still_allowed(&credentials.caller, agent),
+            None => Ok(()),
+        }
+    }
+
+    /// Runs `work` until the access is withdrawn. `is_send` says whether it sends a message.
+    pub(crate) async fn while_allowed<T>(
         &self,
         access: &Access,
-        operation: Operation,
+        is_send: bool,
         work: Pin<&mut impl Future<Output = T>>,
     ) -> Result<T> {
         tokio::select! {
             biased;
             done = work => Ok(done),
-            error = self.withdrawn(access) => Err(match operation {
+            error = self.withdrawn(access) => Err(match is_send {
                 // A client would take a refusal to mean that nothing has run, and send a new message.
-                Operation::SendMessage | Operation::SendStreamingMessage => Kind::Unavailable.because(
+                true => Kind::Unavailable.because(
                     "access was withdrawn while the agent had the message; send the same message again with valid credentials",
                 ),
-                _ => error,
+                false => error,
             }),
         }
     }
@@ -93,26 +102,5 @@ impl RequestHandler {
             let frames = self.stream_while_allowed(access, BodyStream::new(body).boxed());
             Body::new(StreamBody::new(frames))
         })
-    }
-
-    /// As [`dispatch`](Self::dispatch), for as long as the caller has access.
-    pub(super) async fn dispatch_while_allowed(
-        self: &Arc<Self>,
-        binding: &'static str,
-        head: &Parts,
-        received: Received,
-        operation: Operation,
-        params: Params,
-    ) -> (Result<(Answer, Reservation)>, Option<HeaderValue>) {
-        let access = received.call.access.clone();
-        let work = pin!(self.dispatch(binding, head, received, operation, params));
-        match self.while_allowed(&access, operation, work).await {
-            Ok((Ok((Answer::Stream(events), reserved)), extensions)) => {
-                let events = self.stream_while_allowed(&access, events);
-                (Ok((Answer::Stream(events), reserved)), extensions)
-            }
-            Ok(answered) => answered,
-            Err(error) => (Err(error), None),
-        }
     }
 }

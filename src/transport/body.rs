@@ -12,7 +12,6 @@ use tokio::time::timeout;
 use tonic::body::Body;
 
 use super::RequestHandler;
-use super::grpc::message_length;
 use crate::basics::budget::Reservation;
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Kind, Result};
@@ -72,14 +71,14 @@ impl RequestHandler {
     }
 
     /// Unpacks a body if it `is_gzip`, charges what it will take once decoded, and decodes it.
-    pub(super) async fn decode<T>(
+    pub(crate) async fn decode<T>(
         &self,
         (body, is_gzip): (Bytes, bool),
         reserved: &mut Reservation,
         weigh: impl FnOnce(&[u8]) -> Weight,
         decode: impl FnOnce(Bytes) -> Result<T>,
     ) -> Result<T> {
-        let small = is_gzip.then(|| gunzip(&body, HEAVY_BYTES)).transpose()?.flatten();
+        let small = if is_gzip { gunzip(&body, HEAVY_BYTES)? } else { None };
         let (body, is_gzip) = small.map_or((body, is_gzip), |plain| (plain, false));
         let is_heavy = is_gzip || body.len() > HEAVY_BYTES;
         let work = || {
@@ -105,6 +104,11 @@ impl RequestHandler {
     }
 }
 
+/// The length of the gRPC message that `body` begins with, once its prefix has arrived.
+pub(crate) fn message_length(body: &[u8]) -> Option<usize> {
+    Some(u32::from_be_bytes(*body.get(1..)?.first_chunk()?) as usize)
+}
+
 /// Returns `None` if the result would be over `limit`.
 fn gunzip(packed: &[u8], limit: usize) -> Result<Option<Bytes>> {
     let mut plain = Vec::new();
@@ -112,7 +116,7 @@ fn gunzip(packed: &[u8], limit: usize) -> Result<Option<Bytes>> {
         .take(limit as u64 + 1)
         .read_to_end(&mut plain)
         .map_err(|cause| Error::invalid("body", format!("is not valid gzip: {cause}")))?;
-    Ok((plain.len() <= limit).then(|| plain.into()))
+    Ok(if plain.len() <= limit { Some(plain.into()) } else { None })
 }
 
 /// Keeps reading and discarding the body for a moment after a refusal. An HTTP/1 client that is

@@ -8,7 +8,7 @@ use http::{HeaderName, HeaderValue, Method, header};
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 use url::{Host, Url};
 
-use crate::auth::Peer;
+use super::address::named_host;
 use crate::error::{Kind, Result, SetupError};
 
 #[derive(Clone)]
@@ -35,7 +35,7 @@ impl BrowserPolicy {
         Ok(Self { origins, public_host: public_url.and_then(Url::host_str).map(Into::into) })
     }
 
-    pub(super) fn check_origin(&self, head: &Parts) -> Result<()> {
+    pub(crate) fn check_origin(&self, head: &Parts) -> Result<()> {
         if head.headers.get_all(header::ORIGIN).iter().all(|origin| self.origins.contains(origin)) {
             return Ok(());
         }
@@ -45,8 +45,8 @@ impl BrowserPolicy {
 
     /// Checks the host against DNS rebinding, in which a page points its own name at the loopback
     /// address so that its requests are no longer cross-origin.
-    pub(crate) fn check_host(&self, head: &Parts, peer: &Peer) -> Result<()> {
-        let named = super::headers::address(head, peer).named;
+    pub(crate) fn check_host(&self, head: &Parts) -> Result<()> {
+        let named = named_host(head);
         // These need none of the slow parsing that a name does.
         let is_plain = |host: &str| host == "localhost" || host.parse::<Ipv4Addr>().is_ok();
         let known = match named
@@ -69,29 +69,29 @@ impl BrowserPolicy {
 
     /// Whether the request's host passes [`Self::check_host`] or is that of an allowed origin.
     #[cfg(feature = "admin")]
-    pub(crate) fn knows_host(&self, head: &Parts, peer: &Peer) -> bool {
-        let named = super::headers::address(head, peer).named;
+    pub(crate) fn knows_host(&self, head: &Parts) -> bool {
+        let named = named_host(head);
         let named = named.and_then(|authority| Host::parse(authority.host()).ok());
         let host = |it: &HeaderValue| Some(Url::parse(it.to_str().ok()?).ok()?.host()?.to_owned());
-        self.check_host(head, peer).is_ok()
+        self.check_host(head).is_ok()
             || self.origins.iter().filter_map(host).any(|it| Some(it) == named)
     }
 
-    pub(super) fn cors(&self) -> CorsLayer {
+    /// A page may read the headers of downloads and refusals, and those in `exposed`.
+    pub(crate) fn cors(&self, mut exposed: Vec<HeaderName>) -> CorsLayer {
+        exposed.extend([
+            header::ETAG,
+            header::CONTENT_DISPOSITION,
+            header::CONTENT_RANGE,
+            super::download::COMPLETE,
+            super::download::TASK_STATE,
+            header::RETRY_AFTER,
+        ]);
         CorsLayer::new()
             .allow_origin(AllowOrigin::list(self.origins.clone()))
             .allow_methods([Method::GET, Method::POST, Method::DELETE])
             .allow_headers(AllowHeaders::mirror_request())
-            .expose_headers([
-                HeaderName::from_static("a2a-extensions"),
-                HeaderName::from_static("x-a2a-extensions"),
-                header::ETAG,
-                header::CONTENT_DISPOSITION,
-                header::CONTENT_RANGE,
-                super::download::COMPLETE,
-                super::download::TASK_STATE,
-                header::RETRY_AFTER,
-            ])
+            .expose_headers(exposed)
             .max_age(Duration::from_secs(600))
     }
 }

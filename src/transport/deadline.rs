@@ -15,17 +15,17 @@ use tonic::body::Body;
 use super::Response;
 
 /// When a call must have ended, if its client has said so.
-pub(super) struct Deadline(Option<Pin<Box<Sleep>>>);
+pub(crate) struct Deadline(Option<Pin<Box<Sleep>>>);
 
 impl Deadline {
     /// A header that is not valid is ignored.
-    pub(super) fn of(headers: &HeaderMap) -> Self {
+    pub(crate) fn of(headers: &HeaderMap) -> Self {
         let timeout = headers.get("grpc-timeout").and_then(|value| parse(value.to_str().ok()?));
         Self(timeout.map(|timeout| Box::pin(sleep(timeout))))
     }
 
     /// Ends the call with DEADLINE_EXCEEDED at the deadline, whether or not its answer has begun.
-    pub(super) async fn limit(self, call: Pin<&mut impl Future<Output = Response>>) -> Response {
+    pub(crate) async fn limit(self, call: Pin<&mut impl Future<Output = Response>>) -> Response {
         let Some(mut timer) = self.0 else { return call.await };
         let response = tokio::select! {
             biased;

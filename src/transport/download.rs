@@ -1,8 +1,6 @@
-//! `GET /tasks/{id}/artifacts/{artifactId}`: an artifact's bytes, as a file.
+//! An artifact's bytes as a file, with ranges and conditions.
 
 use std::ops::Range;
-use std::pin::pin;
-use std::sync::Arc;
 
 use futures_util::TryStreamExt;
 use http::request::Parts;
@@ -11,10 +9,7 @@ use http_body::Frame;
 use percent_encoding::{AsciiSet, utf8_percent_encode};
 use tonic::body::Body;
 
-use super::operation::observe;
-use super::rest::{refuse, wrong_method};
-use super::{Received, RequestHandler, Response};
-use crate::auth::Peer;
+use super::{RequestHandler, Response};
 use crate::basics::budget::Reservation;
 use crate::error::{Error, Result};
 use crate::runtime::{Download, Selection};
@@ -31,27 +26,6 @@ const FILENAME_BYTES: usize = 255;
 const EXTENSION_BYTES: usize = 20;
 
 impl RequestHandler {
-    pub(super) async fn download(
-        self: &Arc<Self>,
-        head: &Parts,
-        body: Body,
-        peer: &Peer,
-        [tenant, task, artifact]: [&str; 3],
-    ) -> Response {
-        if !matches!(head.method, Method::GET | Method::HEAD) {
-            return wrong_method(head, "GET, HEAD");
-        }
-        let response = async {
-            let Received { call, reserved, .. } = self.receive(head, body, peer, 0).await?;
-            let find = pin!(async {
-                self.service.download(&call, tenant, task, Self::selection(head, artifact)?).await
-            });
-            let download = observe("DownloadArtifact", "rest", tracing::Span::none(), find).await?;
-            Ok(self.send_while_allowed(&call.access, self.send_file(head, download, reserved)))
-        };
-        response.await.unwrap_or_else(|error| refuse(head, &error))
-    }
-
     /// What a request's query selects of an artifact.
     pub(crate) fn selection(head: &Parts, artifact: &str) -> Result<Selection> {
         Ok(Selection {
@@ -147,8 +121,12 @@ fn parse_range(header: &str, length: u64) -> Option<Range<u64>> {
         },
         (first, "") => first.parse().ok()?..length,
         (first, last) => {
-            let (first, last): (u64, u64) = (first.parse().ok()?, last.parse().ok()?);
-            (first <= last).then(|| first..length.min(last.saturating_add(1)))?
+            let first: u64 = first.parse().ok()?;
+            let last: u64 = last.parse().ok()?;
+            if first > last {
+                return None;
+            }
+            first..length.min(last.saturating_add(1))
         }
     })
 }

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 
 use parking_lot::Mutex;
+use tonic::Status;
 use tonic::server::NamedService;
 use tower::ServiceExt;
 use tower::util::BoxCloneService;
@@ -29,7 +30,7 @@ impl Endpoints {
             .with(builder().build_v1alpha().map_err(broken)?))
     }
 
-    pub(super) fn with<S>(mut self, service: S) -> Self
+    pub(crate) fn with<S>(mut self, service: S) -> Self
     where
         S: tower::Service<Request, Response = Response, Error = Infallible, Future: Send>,
         S: NamedService + Clone + Send + 'static,
@@ -38,10 +39,18 @@ impl Endpoints {
         self
     }
 
-    /// Returns `None` if the request is for another service.
-    pub(crate) async fn call(&self, request: Request) -> Option<Response> {
-        let name = request.uri().path().split('/').nth(1)?;
-        let service = self.0.lock().iter().find(|it| it.0 == name)?.1.clone();
-        service.oneshot(request).await.ok()
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.lock().iter().any(|it| it.0 == name)
+    }
+
+    /// Passes a request to the service that its path names.
+    pub(crate) async fn call(&self, request: Request) -> Response {
+        let name = request.uri().path().split('/').nth(1).unwrap_or_default();
+        let service = self.0.lock().iter().find(|it| it.0 == name).map(|it| it.1.clone());
+        let Some(service) = service else {
+            return Status::unimplemented("there is no such service").into_http();
+        };
+        let Ok(response) = service.oneshot(request).await;
+        response
     }
 }

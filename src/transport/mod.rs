@@ -1,100 +1,111 @@
-//! The three bindings on one port. They admit a request, decode it, call the service and encode.
-//! No rule about tasks lives here.
+//! What any protocol needs of HTTP: who is calling and for how long, bodies within their limits,
+//! deadlines, browsers, refusals, files and the metrics of calls.
 
 mod access;
+mod address;
 mod body;
 mod browser;
 mod deadline;
 mod download;
 mod endpoints;
-mod grpc;
-mod headers;
-mod json;
-mod jsonrpc;
-mod operation;
-mod outgoing;
-mod print;
-mod rest;
-mod router;
-mod sse;
-mod v0_3;
-mod workers;
+pub(crate) mod observe;
+pub(crate) mod outgoing;
+pub(crate) mod response;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::HeaderValue;
+use http::HeaderMap;
 use http::request::Parts;
 use tonic::body::Body;
 
+pub(crate) use address::PublicAddress;
+pub(crate) use body::message_length;
 pub(crate) use browser::BrowserPolicy;
+pub(crate) use deadline::Deadline;
 pub(crate) use endpoints::Endpoints;
-pub use grpc::GrpcService;
 use outgoing::Outgoing;
-#[cfg(feature = "admin")]
-pub(crate) use rest::refuse;
-pub(crate) use router::Router;
-#[cfg(feature = "admin")]
-pub(crate) use router::without_body;
-pub(crate) use workers::serve_worker;
 
-use crate::auth::Peer;
+use crate::auth::{Authenticator, Peer};
 use crate::basics::budget::Reservation;
-use crate::error::Result;
-use crate::service::{Call, Service};
+use crate::basics::trace::Trace;
+use crate::error::{Kind, Result};
+use crate::tasks::{Caller, Tasks};
 
 pub(crate) type Request = http::Request<Body>;
 pub(crate) type Response = http::Response<Body>;
 
-/// Does the work that every binding needs before it calls the service: it identifies the caller,
+/// Does the work that every protocol needs before it calls the task API: it identifies the caller,
 /// and reads the body within the limits.
 pub(crate) struct RequestHandler {
-    pub(crate) service: Service,
+    pub(crate) tasks: Tasks,
+    pub(crate) authenticator: Authenticator,
+    pub(crate) address: PublicAddress,
     pub(crate) size_limit: usize,
     pub(crate) read_timeout: Duration,
     pub(crate) outgoing: Arc<Outgoing>,
 }
 
 /// A request whose caller is known and whose body has arrived.
-struct Received {
-    call: Call,
-    body: Bytes,
+pub(crate) struct Received {
+    pub(crate) caller: Caller,
+    pub(crate) body: Bytes,
     /// The memory of the call, its request and at last its answer.
-    reserved: Reservation,
+    pub(crate) reserved: Reservation,
 }
 
 impl RequestHandler {
-    pub(crate) fn new(service: Service, size_limit: usize, read_timeout: Duration) -> Self {
-        let outgoing = Outgoing::new(service.reader.budget.clone(), read_timeout);
-        Self { service, size_limit, read_timeout, outgoing }
+    pub(crate) fn new(
+        tasks: Tasks,
+        authenticator: Authenticator,
+        address: PublicAddress,
+        read_timeout: Duration,
+    ) -> Self {
+        let outgoing = Outgoing::new(tasks.replica.reader.budget.clone(), read_timeout);
+        Self { size_limit: tasks.size_limit, tasks, authenticator, address, read_timeout, outgoing }
+    }
+
+    /// Identifies the caller, and applies the connection limit and the caller's rate limit. This
+    /// runs before the request's body is read.
+    pub(crate) async fn admit(&self, headers: &HeaderMap, peer: &Peer) -> Result<Arc<str>> {
+        if let Some(limit) = peer.over_limit {
+            return Err(
+                Kind::TooMany.because(format!("the limit of {limit} connections is reached"))
+            );
+        }
+        let name = self.authenticator.identify(headers, peer).await?;
+        self.tasks.count_call(&name)?;
+        Ok(name)
+    }
+
+    /// Opens an empty reservation in a caller's share of memory.
+    pub(crate) fn reserve_for(&self, caller: &Arc<str>) -> Reservation {
+        self.tasks.replica.reader.budget.open(caller)
     }
 
     /// `framing` is how many bytes of the body are not the request itself.
-    async fn receive(
+    pub(crate) async fn receive(
         &self,
         head: &Parts,
         mut body: Body,
         peer: &Peer,
         framing: usize,
     ) -> Result<Received> {
-        let received = async {
-            let caller = self.service.admit(&head.headers, peer).await?;
-            let mut reserved = self.service.reader.budget.open(&caller);
-            let mut call = Call::new(caller, headers::call_options(head, peer));
-            call.access = self.service.authenticator.access(&call.caller, &head.headers, peer);
+        let receiving = async {
+            let mut caller = Caller::new(self.admit(&head.headers, peer).await?);
+            caller.access = self.authenticator.access(&caller.name, &head.headers, peer);
+            caller.trace = Trace::from_headers(&head.headers);
+            caller.base_url = self.address.base_url(head, peer);
+            let mut reserved = self.reserve_for(&caller.name);
             let body = self.read(&mut body, framing, &mut reserved).await?;
-            Ok(Received { call, body, reserved })
+            Ok(Received { caller, body, reserved })
         };
-        received.await.inspect_err(|error| {
-            operation::count_refusal(error);
+        let received = receiving.await;
+        if let Err(error) = &received {
+            observe::count_refusal(error);
             body::discard(head, body);
-        })
+        }
+        received
     }
-}
-
-/// The value of the header that tells a client which of its extensions are active, if any is.
-fn active_extensions(call: &Call) -> Option<HeaderValue> {
-    let active = Some(call.extensions()).filter(|active| !active.is_empty())?;
-    active.join(", ").try_into().ok()
 }

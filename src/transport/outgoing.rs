@@ -22,16 +22,16 @@ use crate::error::{Error, Kind, Result};
 const FRAME_BYTES: usize = 64 << 10;
 
 /// A reply of up to this size is handed over whole, and is not watched for stalls.
-pub(super) const WHOLE_BYTES: usize = 16 << 10;
+pub(crate) const WHOLE_BYTES: usize = 16 << 10;
 
 /// Events that are ready together go out in writes of about this size.
-pub(super) const WRITE_BYTES: usize = 32 << 10;
+pub(crate) const WRITE_BYTES: usize = 32 << 10;
 
 /// How long a body whose caller has no memory left waits before it looks again.
 const EXHAUSTED_PAUSE: Duration = Duration::from_millis(100);
 
 /// Bytes that keep their reservation for as long as the connection keeps them.
-pub(super) fn charged(bytes: Bytes, mut reserved: Reservation) -> Bytes {
+pub(crate) fn charged(bytes: Bytes, mut reserved: Reservation) -> Bytes {
     struct Owner(
         Bytes,
         #[expect(dead_code, reason = "it is held until it is dropped")] Reservation,
@@ -45,7 +45,7 @@ pub(super) fn charged(bytes: Bytes, mut reserved: Reservation) -> Bytes {
     Bytes::from_owner(Owner(bytes, reserved))
 }
 
-pub(super) trait Frames: Stream<Item = Result<Frame<Bytes>>> + Send + 'static {}
+pub(crate) trait Frames: Stream<Item = Result<Frame<Bytes>>> + Send + 'static {}
 
 impl<S: Stream<Item = Result<Frame<Bytes>>> + Send + 'static> Frames for S {}
 
@@ -76,17 +76,17 @@ struct Source {
 struct StreamedBody(Arc<Mutex<State>>);
 
 impl Outgoing {
-    pub(super) fn new(budget: Arc<Budget>, read_timeout: Duration) -> Arc<Self> {
+    pub(crate) fn new(budget: Arc<Budget>, read_timeout: Duration) -> Arc<Self> {
         Arc::new(Self { budget, read_timeout, bodies: Mutex::default() })
     }
 
     /// The body of a reply, which holds `reserved` until it ends.
-    pub(super) fn reply(&self, frames: impl Frames, reserved: Reservation) -> Body {
+    pub(crate) fn reply(&self, frames: impl Frames, reserved: Reservation) -> Body {
         self.body(frames, reserved, false)
     }
 
     /// The body of a stream of events. It pauses while the caller has no memory left.
-    pub(super) fn events(&self, frames: impl Frames, mut reserved: Reservation) -> Body {
+    pub(crate) fn events(&self, frames: impl Frames, mut reserved: Reservation) -> Body {
         reserved.force(0);
         self.body(frames, reserved, true)
     }

@@ -102,15 +102,19 @@ impl Cluster {
         self.work.allowed.add_permits(2 * MANY);
         assert_eq!(bob.settled(&task.id).await.state(), TaskState::Completed);
         let completed = json!({"status": "TASK_STATE_COMPLETED"});
-        let is_done = async || alice.list(completed.clone()).await.unwrap().total_size as usize == tasks;
+        let is_done =
+            async || alice.list(completed.clone()).await.unwrap().total_size as usize == tasks;
         eventually("Alice's work", async || is_done().await.then_some(())).await;
     }
 }
 
 async fn bob_waits_for_few_turns_of_any_kind(storage: impl AsyncFn() -> Storage, replicas: usize) {
-    for (text, messages, tasks) in
-        [("work", MANY, MANY), ("timer", MANY, MANY), ("parks", 1, MANY + 1), ("awaits", 1, MANY + 1)]
-    {
+    for (text, messages, tasks) in [
+        ("work", MANY, MANY),
+        ("timer", MANY, MANY),
+        ("parks", 1, MANY + 1),
+        ("awaits", 1, MANY + 1),
+    ] {
         let cluster = Cluster::start(storage().await, replicas).await;
         for _ in 0..messages {
             cluster.caller("alice").start(text).await;

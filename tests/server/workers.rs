@@ -255,7 +255,10 @@ async fn a_replica_without_workers_serves_and_enforces_the_last_known_card() {
         assert_eq!(card_name(&server).await, "Shout");
         let mut data = Message::user("hi");
         data.parts[0].media_type = "image/png".into();
-        assert_has(&caller(&server, "alice").try_start(data).await.unwrap_err().message, "text/plain");
+        assert_has(
+            &caller(&server, "alice").try_start(data).await.unwrap_err().message,
+            "text/plain",
+        );
     }
 }
 

@@ -18,8 +18,8 @@ use crate::basics::budget::MemoryWait;
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Kind, Result};
 use crate::proto::admin::{GetClusterRequest, TaskDetails, TaskSummary};
-use crate::proto::send_message_response::Payload;
 use crate::proto::{AgentCard, Message, Part};
+use crate::tasks::Sent;
 
 const CARD_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -78,7 +78,7 @@ pub(super) async fn page(visit: &Visit<'_>) -> Result<Response> {
 
 /// An agent that is slow to describe itself can still be tried.
 async fn card(visit: &Visit<'_>, agent: &str) -> Option<Arc<AgentCard>> {
-    let agent = visit.admin.service().replica.agents.served(agent)?;
+    let agent = visit.admin.handler.tasks.agent(agent).ok()?;
     tokio::time::timeout(CARD_TIMEOUT, agent.description.card()).await.ok()?.ok()
 }
 
@@ -129,8 +129,8 @@ fn form(visit: &Visit<'_>, agent: &str, has_focus: bool, purpose: Markup) -> Mar
 pub(super) async fn send(visit: &Visit<'_>, body: Body) -> Result<Response> {
     let (agent, message) = receive(visit, body).await?;
     Ok(match visit.admin.send(&visit.operator, &agent, message).await? {
-        Payload::Task(task) => reply::go_to(&(links::context(&task.context_id) + "#text")),
-        Payload::Message(message) => {
+        Sent::Task(task) => reply::go_to(&(links::context(&task.context_id) + "#text")),
+        Sent::Reply(message) => {
             let parts = || parts::of_message(&message, |_, part| files::data_link(part));
             let parts = compute_if(message.encoded_len() > HEAVY_BYTES, parts).await;
             reply::html(html! {
@@ -146,7 +146,7 @@ async fn receive(visit: &Visit<'_>, body: Body) -> Result<(String, Message)> {
     let as_base64 = limit.saturating_add(limit / 3).saturating_add(SMALL_FORM_BYTES);
     let announced = body.size_hint().upper().and_then(|bytes| usize::try_from(bytes).ok());
     let expected = announced.unwrap_or(as_base64).min(as_base64);
-    let mut reserved = visit.admin.service().reader.budget.open(&visit.operator.name);
+    let mut reserved = visit.admin.handler.reserve_for(&visit.operator.name);
     reserved.resize(expected.saturating_mul(UPLOAD_COPIES), MemoryWait::Brief).await?;
     let form = Fields::from_body(visit.admin, body, as_base64).await?;
     let message = compute_if(form.text("file").len() > HEAVY_BYTES, || message(&form)).await?;

@@ -67,11 +67,11 @@ impl Visit<'_> {
     /// the summary, the parent and the children.
     async fn outline(&self, id: &str) -> Result<Option<TaskDetails>> {
         let read = async {
-            let head = self.admin.head(id).await?;
+            let head = self.admin.head(&self.operator, id).await?;
             if head.at.size <= LARGEST_WITH_TITLE {
                 return self.task(id).await;
             }
-            let task = self.admin.brief(&self.operator, &head).await?;
+            let task = self.admin.tasks(&self.operator).read(&head).await?;
             Ok(TaskDetails {
                 summary: Some(tasks::summary(&head)),
                 title: id.into(),

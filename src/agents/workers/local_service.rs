@@ -24,8 +24,8 @@ use super::connection;
 use super::pool::Pool;
 use crate::basics::backoff::Backoff;
 use crate::proto::worker::FromServer;
+use crate::protocols::serve_worker;
 use crate::runtime::{LocalControl, NewWorker};
-use crate::transport::serve_worker;
 
 /// Says whether a supervisor's first process has connected, or why it never will.
 pub(super) type Started = Arc<Mutex<Option<oneshot::Sender<Result<(), String>>>>>;

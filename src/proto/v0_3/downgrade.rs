@@ -37,16 +37,22 @@ impl Downgrade {
     /// Downgrades a task. An update holds the same things, and so goes through here too.
     pub(crate) fn task(self, task: &mut Json) {
         set(task, "kind", "task");
-        each(task, "history").iter_mut().for_each(|message| self.message(message));
+        for message in each(task, "history") {
+            self.message(message);
+        }
         for key in ["artifacts", "artifact"] {
-            each(task, key).iter_mut().for_each(|artifact| self.parts(artifact));
+            for artifact in each(task, key) {
+                self.parts(artifact);
+            }
         }
         for status in each(task, "status") {
             let state = status["state"].as_str().unwrap_or("unknown");
             let state =
                 state.trim_start_matches("TASK_STATE_").to_ascii_lowercase().replace('_', "-");
             set(status, "state", state);
-            each(status, "message").iter_mut().for_each(|message| self.message(message));
+            for message in each(status, "message") {
+                self.message(message);
+            }
         }
     }
 

@@ -1,9 +1,8 @@
 //! A2A 0.3's JSON, rewritten to and from that of 1.0. There is no second data model: requests are
 //! upgraded before they are read, and answers are downgraded after they are printed.
 //!
-//! The JSON-RPC binding, webhooks and the upstream agent all use it.
+//! That version's routes, the printer of large tasks and the upstream agent all use it.
 
-pub(crate) mod card;
 pub(crate) mod downgrade;
 pub(crate) mod upgrade;
 
@@ -49,7 +48,7 @@ pub(crate) fn rename(object: &mut Json, from: &str, to: &str) {
 }
 
 /// The value of a field, or each of its items if it is an array.
-fn each<'a>(object: &'a mut Json, key: &str) -> &'a mut [Json] {
+pub(crate) fn each<'a>(object: &'a mut Json, key: &str) -> &'a mut [Json] {
     match object.get_mut(key) {
         Some(Json::Array(items)) => items,
         Some(value) => std::slice::from_mut(value),

@@ -32,10 +32,14 @@ pub(crate) fn content(content: &mut Json) {
 #[cfg(feature = "upstream")]
 pub(crate) fn task(task: &mut Json) {
     for key in ["history", "artifacts", "artifact"] {
-        each(task, key).iter_mut().for_each(content);
+        for item in each(task, key) {
+            content(item);
+        }
     }
     for status in each(task, "status") {
-        each(status, "message").iter_mut().for_each(content);
+        for message in each(status, "message") {
+            content(message);
+        }
         if let Some(state) = status["state"].as_str().filter(|it| !it.starts_with("TASK_STATE_")) {
             let state = match &*state.to_ascii_uppercase().replace('-', "_") {
                 "UNKNOWN" => "UNSPECIFIED".into(),
@@ -71,11 +75,9 @@ pub(crate) fn event(mut result: Json) -> Json {
         result = Json::Object([(member.into(), result)].into_iter().collect());
     }
     for (member, _) in EVENTS {
-        each(&mut result, member).iter_mut().for_each(if member == "message" {
-            content
-        } else {
-            task
-        });
+        for held in each(&mut result, member) {
+            if member == "message" { content(held) } else { task(held) }
+        }
     }
     result
 }
@@ -97,7 +99,9 @@ pub(crate) fn configuration(configuration: &mut Json) {
         rename(configuration, "pushNotificationConfig", new);
         rename(configuration, "push_notification_config", new);
     }
-    each(configuration, new).iter_mut().for_each(webhook);
+    for config in each(configuration, new) {
+        webhook(config);
+    }
 }
 
 /// Upgrades a push notification config. 1.0 has one authentication scheme, where 0.3 has a list.

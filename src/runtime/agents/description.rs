@@ -275,6 +275,6 @@ pub(crate) fn overlay(base: AgentCard, top: AgentCard) -> AgentCard {
     }
 }
 
-pub(crate) fn or<T: Default + PartialEq>(value: T, fallback: T) -> T {
+fn or<T: Default + PartialEq>(value: T, fallback: T) -> T {
     if value == T::default() { fallback } else { value }
 }

@@ -6,7 +6,7 @@ mod served;
 mod table;
 mod worker_host;
 
-pub(crate) use description::{Description, SEQUENCE_EXTENSION, fill_skills, or, overlay};
+pub(crate) use description::{Description, SEQUENCE_EXTENSION, fill_skills, overlay};
 pub(crate) use served::{Rules, ServedAgent, Standing};
 pub(crate) use table::AgentTable;
 pub(crate) use worker_host::{

@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value as Json, json};
 
-use super::{each, rename, set};
+use crate::proto::AgentCard;
+use crate::proto::v0_3::{each, rename, set};
 
 /// The members of a `SecurityScheme`, each with its `type` in 0.3.
 const SCHEMES: [(&str, &str); 5] = [
@@ -13,9 +14,21 @@ const SCHEMES: [(&str, &str); 5] = [
     ("mtlsSecurityScheme", "mutualTLS"),
 ];
 
+/// fasta2a's client, which names no version, requires each skill to repeat the default modes.
+pub(super) fn repeat_modes(card: &mut AgentCard) {
+    for skill in &mut card.skills {
+        if skill.input_modes.is_empty() {
+            skill.input_modes.clone_from(&card.default_input_modes);
+        }
+        if skill.output_modes.is_empty() {
+            skill.output_modes.clone_from(&card.default_output_modes);
+        }
+    }
+}
+
 /// Adds 0.3's fields beside those of 1.0. A card that lists no JSON-RPC interface is left alone,
 /// since that is the only binding on which 0.3 is served.
-pub(crate) fn add_fields(card: &mut Json) {
+pub(super) fn add_fields(card: &mut Json) {
     let is_json_rpc = |interface: &&Json| interface["protocolBinding"] == "JSONRPC";
     let Some(interface) = each(card, "supportedInterfaces").iter().find(is_json_rpc) else {
         return;
@@ -40,7 +53,9 @@ pub(crate) fn add_fields(card: &mut Json) {
         set(card, "security", security);
     }
     let schemes = card.get_mut("securitySchemes").and_then(Json::as_object_mut);
-    schemes.into_iter().flat_map(Map::values_mut).for_each(add_scheme_fields);
+    for scheme in schemes.into_iter().flat_map(Map::values_mut) {
+        add_scheme_fields(scheme);
+    }
 }
 
 fn requirement(requirement: &Json) -> Json {
@@ -51,13 +66,17 @@ fn requirement(requirement: &Json) -> Json {
 fn add_scheme_fields(scheme: &mut Json) {
     for (member, kind) in SCHEMES {
         let Some(Json::Object(fields)) = scheme.get(member).cloned() else { continue };
-        fields.into_iter().for_each(|(key, value)| set(scheme, &key, value));
+        for (key, value) in fields {
+            set(scheme, &key, value);
+        }
         rename(scheme, "location", "in");
         set(scheme, "type", kind);
         // 0.3 requires the scopes of a flow even when there are none.
         let flows = scheme.get_mut("flows").and_then(Json::as_object_mut);
         let unscoped =
             flows.into_iter().flat_map(Map::values_mut).filter(|it| it["scopes"].is_null());
-        unscoped.for_each(|flow| set(flow, "scopes", Map::new()));
+        for flow in unscoped {
+            set(flow, "scopes", Map::new());
+        }
     }
 }

@@ -2,8 +2,8 @@
 
 use prost::Message as _;
 
-use super::call::Target;
-use super::{Call, Service};
+use super::caller::Target;
+use super::{Caller, Tasks};
 use crate::error::{Error, Result};
 use crate::proto::{
     DeleteTaskPushNotificationConfigRequest, GetTaskPushNotificationConfigRequest,
@@ -12,39 +12,66 @@ use crate::proto::{
 };
 use crate::runtime::QuotaPermit;
 use crate::store::{Head, Subject, Version, WEBHOOKS_PER_TASK, Webhook, WebhookKey};
-use crate::task::{WebhookConfig, check};
+use crate::task::{WebhookConfig, WebhookDialect, check};
 
-impl Service {
-    pub(crate) async fn create_webhook(&self, call: &Call, config: Config) -> Result<Config> {
-        let target = self.push_target(call, &config.tenant).await?;
+/// How a protocol treats the webhook that comes with a message.
+pub(crate) struct WebhookStyle {
+    pub(crate) dialect: WebhookDialect,
+    /// Where the protocol's request has the webhook, for an error to name.
+    pub(crate) field: &'static str,
+    /// Whether a webhook without an id takes that of its task, and not a new one.
+    pub(crate) takes_task_id: bool,
+}
+
+impl WebhookStyle {
+    /// The style of the generated types.
+    pub(crate) const DEFAULT: Self = Self {
+        dialect: WebhookDialect::A2a,
+        field: "configuration.taskPushNotificationConfig",
+        takes_task_id: false,
+    };
+}
+
+impl Tasks {
+    pub(crate) async fn create_webhook(
+        &self,
+        caller: &Caller,
+        config: Config,
+        dialect: WebhookDialect,
+    ) -> Result<Config> {
+        let target = self.push_target(caller, &config.tenant).await?;
         let head = self.head(&target, "taskId", &config.task_id).await?;
         let (config, permit) = self.check_webhook(&target, config)?;
-        self.reader.health.check_writable()?;
+        self.replica.health().check_writable()?;
         let webhook = Webhook {
             key: WebhookKey { task: head.id, id: config.id.clone(), version: Version::random() },
             body: Subject::Webhook(head.id).with_checksum(
                 &WebhookConfig {
                     config: config.clone(),
-                    trace: call.options.trace.clone(),
-                    is_v0_3: call.options.is_v0_3,
-                    agent_url: self.agent_url(call, &head.scope),
+                    trace: caller.trace.clone(),
+                    dialect: dialect.into(),
+                    agent_url: caller.base_url.of_agent(&head.scope.agent),
                 }
                 .encode_to_vec(),
             ),
             cursor: head.at.seq,
-            owner: (!head.at.state.is_terminal()).then(|| self.replica.store.replica()),
+            owner: if head.at.state.is_terminal() {
+                None
+            } else {
+                Some(self.replica.store.replica())
+            },
         };
         // This is spawned, so that a client that disconnects cannot cancel it between storing the
         // webhook and starting its deliveries.
         let replica = self.replica.clone();
         let stored = tokio::spawn(async move {
             let key = webhook.key.clone();
-            if !replica
-                .store
-                .put_webhook(webhook)
-                .await
-                .inspect_err(|_| replica.request_rescan())?
-            {
+            let has_room = replica.store.put_webhook(webhook).await;
+            if has_room.is_err() {
+                // The webhook may have been stored all the same.
+                replica.request_rescan();
+            }
+            if !has_room? {
                 return Err(Error::too_many_webhooks(WEBHOOKS_PER_TASK));
             }
             // If this replaces a webhook, wake the old webhook's sender so that it stops.
@@ -57,10 +84,10 @@ impl Service {
 
     pub(crate) async fn get_webhook(
         &self,
-        call: &Call,
+        caller: &Caller,
         request: GetTaskPushNotificationConfigRequest,
     ) -> Result<Config> {
-        let target = self.push_target(call, &request.tenant).await?;
+        let target = self.push_target(caller, &request.tenant).await?;
         check::required_id("id", &request.id)?;
         let configs = self.configs(&self.head(&target, "taskId", &request.task_id).await?).await?;
         let found = configs.into_iter().find(|config| config.id == request.id);
@@ -69,10 +96,10 @@ impl Service {
 
     pub(crate) async fn list_webhooks(
         &self,
-        call: &Call,
+        caller: &Caller,
         request: ListTaskPushNotificationConfigsRequest,
     ) -> Result<ListTaskPushNotificationConfigsResponse> {
-        let target = self.push_target(call, &request.tenant).await?;
+        let target = self.push_target(caller, &request.tenant).await?;
         let size = usize::try_from(request.page_size)
             .map_err(|_| Error::invalid("pageSize", "must not be negative"))?;
         let mut configs =
@@ -87,10 +114,10 @@ impl Service {
 
     pub(crate) async fn delete_webhook(
         &self,
-        call: &Call,
+        caller: &Caller,
         request: DeleteTaskPushNotificationConfigRequest,
     ) -> Result<()> {
-        let target = self.push_target(call, &request.tenant).await?;
+        let target = self.push_target(caller, &request.tenant).await?;
         check::required_id("id", &request.id)?;
         let head = self.head(&target, "taskId", &request.task_id).await?;
         self.replica.store.delete_webhook(head.id, &request.id).await?;
@@ -101,7 +128,7 @@ impl Service {
     /// Checks the config that comes with `message`.
     pub(super) async fn webhook_for(
         &self,
-        call: &Call,
+        style: &WebhookStyle,
         target: &Target,
         message: &Message,
         mut config: Config,
@@ -111,20 +138,15 @@ impl Service {
             "" => None,
             id => Some(self.head(target, "message.taskId", id).await?),
         };
-        // In 0.3 a config without an id takes its task's, which a first message does not have yet.
-        let takes_task_id = call.options.is_v0_3 && config.id.is_empty();
+        // A first message has no task yet, so its webhook's id stays empty until it is stored.
+        let takes_task_id = style.takes_task_id && config.id.is_empty();
         // SDKs resend the same config with every turn, so one without an id replaces the webhook
         // that has its URL.
         if let Some(head) = head.as_ref().filter(|_| config.id.is_empty()) {
             let same = self.configs(head).await?.into_iter().find(|it| it.url == config.url);
             config.id = same.unwrap_or_default().id;
         }
-        let within = |error: Error| {
-            error.within(match call.options.is_v0_3 {
-                true => "configuration.pushNotificationConfig",
-                false => "configuration.taskPushNotificationConfig",
-            })
-        };
+        let within = |error: Error| error.within(style.field);
         let (mut config, permit) = self.check_webhook(target, config).map_err(within)?;
         if takes_task_id {
             config.id.clone_from(&message.task_id);
@@ -142,14 +164,14 @@ impl Service {
         Ok((config, self.replica.webhook_quota.take(&target.scope.caller)?))
     }
 
-    async fn push_target(&self, call: &Call, tenant: &str) -> Result<Target> {
-        let target = self.target(call, tenant).await?;
+    async fn push_target(&self, caller: &Caller, agent: &str) -> Result<Target> {
+        let target = self.target(caller, agent).await?;
         target.agent.description.check_push().map(|()| target)
     }
 
     async fn configs(&self, head: &Head) -> Result<Vec<Config>> {
         let read = |webhook: &Webhook| Ok(without_secrets(webhook.config()?.config));
-        self.reader.store.webhooks(head.id).await?.iter().map(read).collect()
+        self.replica.store.webhooks(head.id).await?.iter().map(read).collect()
     }
 }
 

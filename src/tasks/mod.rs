@@ -1,14 +1,15 @@
-//! The eleven operations, shared by all bindings: validation, capabilities and the caller's scope.
+//! The one task API, which every protocol and the operator's service call. It takes a caller and the
+//! generated types, and holds every rule: validation, capabilities, the caller's scope, deduplication
+//! and limits. It knows no wire format.
 
-mod call;
-mod card;
+mod base_url;
+mod caller;
 mod events;
 mod list;
-mod reply;
+#[cfg(feature = "admin")]
+mod operator;
 mod send;
-#[cfg(feature = "jwt")]
-mod signing;
-mod tasks;
+mod task;
 mod webhooks;
 
 use std::num::NonZeroU32;
@@ -17,26 +18,25 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use governor::{DefaultKeyedRateLimiter, RateLimiter};
 
-pub(crate) use call::{Call, CallOptions};
-pub(crate) use card::{Address, CardBinding, CardForm, Publisher};
-pub(crate) use events::{EventStream, StreamItem};
-pub(crate) use reply::Reply;
-pub(crate) use send::Dedupe;
-#[cfg(feature = "jwt")]
-pub use signing::SigningKey;
+pub(crate) use base_url::BaseUrl;
+pub(crate) use caller::Caller;
+pub(crate) use events::{EventStream, Output, StreamItem};
+pub(crate) use list::Page;
+#[cfg(feature = "admin")]
+pub(crate) use operator::{OperatorTasks, Sent};
+pub(crate) use send::{Dedupe, SendOptions};
+pub(crate) use task::Resume;
+pub(crate) use webhooks::WebhookStyle;
 
-use crate::auth::Authenticator;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::push::WebhookDispatcher;
-use crate::runtime::{LogReader, Quota, Replica};
+use crate::runtime::{Quota, Replica};
 
-pub(crate) struct Service {
-    pub(crate) reader: Arc<LogReader>,
+pub(crate) struct Tasks {
     pub(crate) replica: Arc<Replica>,
     pub(crate) push: Arc<WebhookDispatcher>,
-    pub(crate) authenticator: Authenticator,
-    pub(crate) publisher: Publisher,
-    pub(crate) serves_v0_3: bool,
+    /// The most bytes in one request.
+    pub(crate) size_limit: usize,
     pub(crate) dedupe: Dedupe,
     /// A text or file of an artifact over this size is shown as a link.
     pub(crate) inline_limit: Option<usize>,
@@ -45,11 +45,22 @@ pub(crate) struct Service {
     pub(crate) rate: ArcSwapOption<(NonZeroU32, DefaultKeyedRateLimiter<Arc<str>>)>,
 }
 
-impl Service {
+impl Tasks {
     /// Whether new messages should be sent to this server.
     pub(crate) fn is_ready(&self) -> bool {
         !self.replica.shutdown.stopping.is_cancelled()
-            && self.reader.health.check_writable().is_ok()
+            && self.replica.health().check_writable().is_ok()
+    }
+
+    /// Counts one call against its caller's rate. This comes before the request is read.
+    pub(crate) fn count_call(&self, caller: &Arc<str>) -> Result<()> {
+        if let Some((limit, rate)) = self.rate.load().as_deref()
+            && rate.check_key(caller).is_err()
+        {
+            return Err(Kind::TooMany
+                .because(format!("the limit of {limit} calls a second per caller is reached")));
+        }
+        Ok(())
     }
 
     /// Returns whether the limit has changed. If so, each caller's count starts afresh.
@@ -72,7 +83,7 @@ fn history_length(field: &str, length: Option<i32>) -> Result<Option<usize>> {
 }
 
 /// Hashes `pieces` with their lengths, so that the same bytes split differently hash differently.
-fn digest(pieces: &[&[u8]]) -> [u8; 32] {
+pub(crate) fn digest(pieces: &[&[u8]]) -> [u8; 32] {
     use sha2::Digest;
     let add = |hash: sha2::Sha256, piece: &&[u8]| {
         hash.chain_update((piece.len() as u64).to_be_bytes()).chain_update(piece)

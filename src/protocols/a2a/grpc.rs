@@ -11,6 +11,7 @@ use std::task::{Context, Poll};
 use bytes::{BufMut, Bytes};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
+use http::request::Parts;
 use http::{HeaderMap, HeaderValue, header};
 use http_body::Frame;
 use http_body_util::StreamBody;
@@ -20,16 +21,17 @@ use tonic::body::Body;
 use tonic::server::NamedService;
 use tonic_types::{ErrorDetails, StatusExt};
 
-use super::deadline::Deadline;
-use super::operation::Operation;
-use super::outgoing::{Frames, WHOLE_BYTES, WRITE_BYTES, charged};
-use super::{Received, Request, RequestHandler, Response, active_extensions, headers};
+use super::reply::Reply;
+use super::{A2a, Operation, headers};
 use crate::auth::Peer;
 use crate::basics::budget::{Reservation, SMALL};
 use crate::basics::offload::offload_if;
 use crate::error::{BoxError, ERROR_DOMAIN, Error, Kind, Result};
-use crate::service::{Call, EventStream, Reply};
-use crate::task::{Rope, Shape, Weight, check};
+use crate::task::{Rope, Shape, WebhookDialect, Weight, check};
+use crate::tasks::{Caller, EventStream, SendOptions};
+use crate::transport::observe::{observe, span};
+use crate::transport::outgoing::{Frames, WHOLE_BYTES, WRITE_BYTES, charged};
+use crate::transport::{Deadline, Received, Request, Response, message_length};
 
 const BINDING: &str = "grpc";
 
@@ -39,26 +41,28 @@ const FRAMING: usize = 5;
 /// The `lf.a2a.v1.A2AService` alone, to add to a tonic server of your own.
 #[derive(Clone)]
 pub struct GrpcService {
-    handler: Arc<RequestHandler>,
+    a2a: Arc<A2a>,
 }
 
 impl GrpcService {
-    pub(crate) fn new(handler: Arc<RequestHandler>) -> Self {
-        Self { handler }
+    pub(in crate::protocols) fn new(a2a: Arc<A2a>) -> Self {
+        Self { a2a }
     }
+}
 
-    pub(super) async fn handle(&self, request: Request, peer: &Peer) -> Response {
-        let mut response = self.try_handle(request, peer).await.unwrap_or_else(Status::into_http);
+impl A2a {
+    pub(in crate::protocols) async fn grpc(&self, request: Request, peer: &Peer) -> Response {
+        let mut response = self.try_grpc(request, peer).await.unwrap_or_else(Status::into_http);
         response
             .headers_mut()
             .insert("grpc-accept-encoding", HeaderValue::from_static("gzip,identity"));
         response
     }
 
-    async fn try_handle(&self, request: Request, peer: &Peer) -> Result<Response, Status> {
+    async fn try_grpc(&self, request: Request, peer: &Peer) -> Result<Response, Status> {
         let handler = &self.handler;
         let (head, body) = request.into_parts();
-        let Received { mut call, body, mut reserved } =
+        let Received { mut caller, body, mut reserved } =
             handler.receive(&head, body, peer, FRAMING).await?;
         let operation = head.uri.path().rsplit('/').next().and_then(Operation::named);
         let operation =
@@ -76,69 +80,86 @@ impl GrpcService {
         let weigh = |message: &[u8]| Weight::of_protobuf(shape, message);
         let message = handler.decode(unframe(body, is_gzip)?, &mut reserved, weigh, Ok).await?;
 
-        let span = operation.span(BINDING, &mut call);
+        caller.extensions = self.requested_extensions(&head);
+        let span = span(operation.name(), BINDING, &mut caller);
         let is_heavy = reserved.bytes() > SMALL;
         let answer = {
             let work = pin!(async {
-                headers::check_version(&head, false, handler.service.serves_v0_3)?;
-                let run = pin!(self.run(&call, operation, message, &mut reserved));
-                handler.while_allowed(&call.access, operation, run).await?
+                self.check_version(&head, false)?;
+                let run = pin!(self.run_grpc(&head, &caller, operation, message, &mut reserved));
+                handler.while_allowed(&caller.access, operation.sends(), run).await?
             });
-            offload_if(is_heavy, pin!(operation.observe(BINDING, span, work))).await
+            offload_if(is_heavy, pin!(observe(operation.name(), BINDING, span, work))).await
         };
         let mut response = answer.map_or_else(
             |error| Status::from(error).into_http(),
-            |answer| Response::new(self.body(&call, answer, reserved)),
+            |answer| Response::new(self.grpc_body(&caller, answer, reserved)),
         );
-        let headers = response.headers_mut();
-        headers.insert(header::CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
-        active_extensions(&call).map(|active| headers.insert("a2a-extensions", active));
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/grpc"));
+        if let Some(active) = headers::active_extensions(&caller) {
+            response.headers_mut().insert(&headers::EXTENSIONS, active);
+        }
         Ok(response)
     }
 
-    async fn run(
+    async fn run_grpc(
         &self,
-        call: &Call,
+        head: &Parts,
+        caller: &Caller,
         operation: Operation,
         message: Bytes,
         reserved: &mut Reservation,
     ) -> Result<Answer> {
         use Operation::*;
-        let service = &self.handler.service;
+        let tasks = &self.handler.tasks;
         // All but the commonest are boxed, so that those do not carry the space for the others.
         Ok(match operation {
-            SendMessage => Answer::Reply(service.send(call, read(message)?, reserved).await?),
-            GetTask => Answer::Reply(service.get_task(call, read(message)?).await?),
-            SendStreamingMessage => Answer::Stream(
-                Box::pin(service.send_streaming(call, read(message)?, reserved)).await?,
+            SendMessage => Answer::Reply(
+                tasks.send(caller, read(message)?, &SendOptions::DEFAULT, reserved).await?.into(),
             ),
-            ListTasks => Answer::Reply(Box::pin(service.list_tasks(call, read(message)?)).await?),
-            CancelTask => Answer::Reply(Box::pin(service.cancel_task(call, read(message)?)).await?),
-            SubscribeToTask => {
-                Answer::Stream(Box::pin(service.subscribe(call, read(message)?)).await?)
+            GetTask => Answer::Reply(tasks.read(caller, read(message)?).await?.into()),
+            SendStreamingMessage => Answer::Stream(
+                Box::pin(tasks.send_and_follow(
+                    caller,
+                    read(message)?,
+                    &SendOptions::DEFAULT,
+                    reserved,
+                ))
+                .await?,
+            ),
+            ListTasks => Answer::Reply(Box::pin(tasks.list(caller, read(message)?)).await?.into()),
+            CancelTask => {
+                Answer::Reply(Box::pin(tasks.cancel(caller, read(message)?)).await?.into())
             }
+            SubscribeToTask => Answer::Stream(
+                Box::pin(tasks.follow(caller, read(message)?, headers::resume(head))).await?,
+            ),
             CreateTaskPushNotificationConfig => {
-                plain(service.create_webhook(call, read(message)?)).await?
+                plain(tasks.create_webhook(caller, read(message)?, WebhookDialect::A2a)).await?
             }
             GetTaskPushNotificationConfig => {
-                plain(service.get_webhook(call, read(message)?)).await?
+                plain(tasks.get_webhook(caller, read(message)?)).await?
             }
             ListTaskPushNotificationConfigs => {
-                plain(service.list_webhooks(call, read(message)?)).await?
+                plain(tasks.list_webhooks(caller, read(message)?)).await?
             }
             DeleteTaskPushNotificationConfig => {
-                plain(service.delete_webhook(call, read(message)?)).await?
+                plain(tasks.delete_webhook(caller, read(message)?)).await?
             }
-            GetExtendedAgentCard => plain(service.extended_card(call, read(message)?)).await?,
+            GetExtendedAgentCard => {
+                plain(self.extended_card(caller, read(message)?, false)).await?
+            }
         })
     }
 
-    fn body(&self, call: &Call, answer: Answer, mut reserved: Reservation) -> Body {
+    fn grpc_body(&self, caller: &Caller, answer: Answer, mut reserved: Reservation) -> Body {
         let outgoing = &self.handler.outgoing;
         let mut out = Rope::default();
         match answer {
             Answer::Stream(events) => {
-                let events = self.handler.stream_while_allowed(&call.access, events);
+                let events = self.handler.stream_while_allowed(&caller.access, events);
                 return outgoing.events(frames(events, reserved.another()), reserved);
             }
             Answer::Reply(reply) => add_reply(&mut out, reply, &mut reserved),
@@ -171,11 +192,6 @@ fn plain<M: Message>(
     answer: impl Future<Output = Result<M>>,
 ) -> impl Future<Output = Result<Answer>> {
     Box::pin(answer).map(|answer| Ok(Answer::Plain(answer?.encode_to_vec())))
-}
-
-/// The length of the message that `body` begins with, once its prefix has arrived.
-pub(super) fn message_length(body: &[u8]) -> Option<usize> {
-    Some(u32::from_be_bytes(*body.get(1..)?.first_chunk()?) as usize)
 }
 
 /// Returns a request's message, and whether that is compressed.
@@ -231,7 +247,7 @@ fn frames(mut events: EventStream, mut reserved: Reservation) -> impl Frames {
             }
             while let Some(item) = next.take() {
                 match item {
-                    Some(Ok(item)) => add_reply(&mut out, item.reply, &mut reserved),
+                    Some(Ok(item)) => add_reply(&mut out, item.output.into(), &mut reserved),
                     other => ending = Some(other.and_then(Result::err)),
                 }
                 if ending.is_none() && out.pieces.len() == 1 && out.pieces[0].len() < WRITE_BYTES {
@@ -268,12 +284,12 @@ where
     }
 
     fn call(&mut self, request: http::Request<B>) -> Self::Future {
-        let service = self.clone();
+        let a2a = self.a2a.clone();
         let request = request.map(Body::new);
         let peer = Peer::default();
         Box::pin(async move {
             let deadline = Deadline::of(request.headers());
-            Ok(deadline.limit(pin!(service.handle(request, &peer))).await)
+            Ok(deadline.limit(pin!(a2a.grpc(request, &peer))).await)
         })
     }
 }

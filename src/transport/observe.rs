@@ -1,4 +1,4 @@
-//! The protocol's operations by name, and the spans and metrics of calls.
+//! The spans and metrics of calls.
 
 use std::pin::Pin;
 use std::time::Instant;
@@ -7,60 +7,29 @@ use metrics::{counter, histogram};
 use tracing::Instrument;
 
 use crate::error::{Error, Result};
-use crate::service::Call;
+use crate::tasks::Caller;
 
-macro_rules! operations {
-    ($($name:ident),* $(,)?) => {
-        #[derive(Clone, Copy, Debug, PartialEq)]
-        pub(super) enum Operation { $($name),* }
-
-        impl Operation {
-            pub(super) fn named(name: &str) -> Option<Self> {
-                match name { $(stringify!($name) => Some(Self::$name),)* _ => None }
-            }
-
-            fn name(self) -> &'static str {
-                match self { $(Self::$name => stringify!($name)),* }
-            }
-        }
-    };
-}
-
-operations! {
-    SendMessage, SendStreamingMessage, GetTask, ListTasks, CancelTask, SubscribeToTask,
-    CreateTaskPushNotificationConfig, GetTaskPushNotificationConfig,
-    ListTaskPushNotificationConfigs, DeleteTaskPushNotificationConfig, GetExtendedAgentCard,
-}
-
-impl Operation {
-    pub(super) fn streams(self) -> bool {
-        matches!(self, Self::SendStreamingMessage | Self::SubscribeToTask)
+/// Makes the span of one call, and makes it the parent in the caller's trace context.
+pub(crate) fn span(
+    operation: &'static str,
+    binding: &'static str,
+    caller: &mut Caller,
+) -> tracing::Span {
+    let span = tracing::debug_span!(
+        "call",
+        otel.name = operation,
+        otel.kind = "server",
+        binding,
+        caller = &*caller.name
+    );
+    if !span.is_disabled() {
+        caller.trace = caller.trace.through(&span);
     }
-
-    /// Makes the span of one call, and makes it the parent in the call's trace context.
-    pub(super) fn span(self, binding: &'static str, call: &mut Call) -> tracing::Span {
-        let name = self.name();
-        let caller = &*call.caller;
-        let span =
-            tracing::debug_span!("call", otel.name = name, otel.kind = "server", binding, caller);
-        if !span.is_disabled() {
-            call.options.trace = call.options.trace.through(&span);
-        }
-        span
-    }
-
-    pub(super) fn observe<T>(
-        self,
-        binding: &'static str,
-        span: tracing::Span,
-        work: Pin<&mut impl Future<Output = Result<T>>>,
-    ) -> impl Future<Output = Result<T>> {
-        observe(self.name(), binding, span, work)
-    }
+    span
 }
 
 /// Counts and times a call, up to its answer or the first item of its stream.
-pub(super) async fn observe<T>(
+pub(crate) async fn observe<T>(
     operation: &'static str,
     binding: &'static str,
     span: tracing::Span,

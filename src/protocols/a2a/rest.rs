@@ -1,21 +1,24 @@
 //! The HTTP+JSON binding.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
+use http::Method;
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, Method, header};
-use serde_json::{Value as Json, json};
+use serde_json::Value as Json;
 use tokio_stream::StreamExt;
 use tonic::body::Body;
 
-use super::json::{Answer, Params, details, respond, set_tenant};
-use super::operation::{Operation, code_name};
+use super::json::{Answer, JsonRequest, Params, set_agent};
 use super::print::Printer;
-use super::{Received, RequestHandler, Response, headers};
+use super::{A2a, Operation, headers};
 use crate::auth::Peer;
 use crate::error::{Error, Kind, Result};
-use crate::service::{EventStream, Reply};
+use crate::tasks::{EventStream, Output};
+use crate::transport::observe::observe;
+use crate::transport::response::{failure, refuse, respond, wrong_method};
+use crate::transport::{Received, RequestHandler, Response};
 
 const CONFIGS: &str = "pushNotificationConfigs";
 
@@ -59,13 +62,13 @@ fn resource<'a>(path: &[&'a str]) -> Option<Resource<'a>> {
     Some(Resource { methods, fields })
 }
 
-impl RequestHandler {
+impl A2a {
     pub(super) async fn rest(
         self: &Arc<Self>,
         head: &Parts,
         body: Body,
         peer: &Peer,
-        tenant: Option<&str>,
+        agent: Option<&str>,
         path: &[&str],
     ) -> Response {
         let Some(resource) = resource(path) else {
@@ -79,21 +82,21 @@ impl RequestHandler {
                 resource.methods.iter().map(|(method, _)| method.as_str()).collect();
             return wrong_method(head, &methods.join(", "));
         };
-        let mut received = match self.receive(head, body, peer, 0).await {
+        let mut received = match self.handler.receive(head, body, peer, 0).await {
             Ok(received) => received,
             Err(error) => return refuse(head, &error),
         };
-        let resumes = received.call.options.resume_after.is_some();
         let (mut answer, extensions) =
-            match self.params(head, &mut received, tenant, &resource).await {
+            match self.params(head, &mut received, agent, &resource).await {
                 Ok(params) => {
-                    self.dispatch_while_allowed("rest", head, received, operation, params).await
+                    let request = JsonRequest { operation, params, id: None, translation: None };
+                    self.dispatch_while_allowed("rest", head, received, request).await
                 }
                 Err(error) => (Err(error), None),
             };
         // A browser's EventSource reconnects whenever a stream ends, until it is answered with 204.
-        if resumes
-            && head.method == Method::GET
+        if head.method == Method::GET
+            && headers::resume(head).is_some()
             && headers::accepts_only_events(head)
             && let Ok((Answer::Stream(events), _)) = &mut answer
             && has_nothing_left(events)
@@ -102,10 +105,35 @@ impl RequestHandler {
         }
         let response = async { self.answer(head, answer?, Printer::default(), failure).await };
         let mut response = response.await.unwrap_or_else(|error| refuse(head, &error));
+        if let Some(active) = extensions {
+            response.headers_mut().insert(&headers::EXTENSIONS, active);
+        }
         response
-            .headers_mut()
-            .extend(extensions.map(|it| (HeaderName::from_static("a2a-extensions"), it)));
-        response
+    }
+
+    /// Answers `GET /tasks/{id}/artifacts/{artifactId}` with the artifact's bytes, as a file.
+    pub(super) async fn download(
+        &self,
+        head: &Parts,
+        body: Body,
+        peer: &Peer,
+        [agent, task, artifact]: [&str; 3],
+    ) -> Response {
+        if !matches!(head.method, Method::GET | Method::HEAD) {
+            return wrong_method(head, "GET, HEAD");
+        }
+        let handler = &self.handler;
+        let response = async {
+            let Received { caller, reserved, .. } = handler.receive(head, body, peer, 0).await?;
+            let find = pin!(async {
+                let selection = RequestHandler::selection(head, artifact)?;
+                handler.tasks.download(&caller, agent, task, selection).await
+            });
+            let download = observe("DownloadArtifact", "rest", tracing::Span::none(), find).await?;
+            let file = handler.send_file(head, download, reserved);
+            Ok(handler.send_while_allowed(&caller.access, file))
+        };
+        response.await.unwrap_or_else(|error| refuse(head, &error))
     }
 
     /// The request's fields, from its body or else its query, and from its path.
@@ -113,7 +141,7 @@ impl RequestHandler {
         &self,
         head: &Parts,
         received: &mut Received,
-        tenant: Option<&str>,
+        agent: Option<&str>,
         resource: &Resource<'_>,
     ) -> Result<Params> {
         let mut params = match received.body.trim_ascii() {
@@ -123,7 +151,7 @@ impl RequestHandler {
                 _ => return Err(Error::invalid("body", "must be a JSON object")),
             },
         };
-        set_tenant(&mut params, tenant)?;
+        set_agent(&mut params, agent)?;
         params.remove("task_id");
         params.extend(resource.fields.iter().map(|&(name, value)| (name.into(), value.into())));
         Ok(params)
@@ -156,28 +184,9 @@ fn query(text: &str) -> Params {
 /// Whether a resumed subscription opens with a task that has ended. Its first item is put back.
 fn has_nothing_left(events: &mut EventStream) -> bool {
     let first = events.next().now_or_never().flatten();
-    let opening = first.iter().flatten().find(|item| item.ends_turn).map(|item| &item.reply);
-    let has_ended = matches!(opening, Some(Reply::WrappedTask(task)) if task.state().is_terminal());
+    let opening = first.iter().flatten().find(|item| item.ends_turn).map(|item| &item.output);
+    let has_ended = matches!(opening, Some(Output::Task(task)) if task.state().is_terminal());
     let rest = std::mem::replace(events, Box::pin(tokio_stream::empty()));
     *events = Box::pin(tokio_stream::iter(first).chain(rest));
     has_ended
-}
-
-fn failure(error: &Error) -> Json {
-    let mapping = error.kind.mapping();
-    let status = code_name(mapping.grpc);
-    json!({"error": {"code": mapping.http, "status": status, "message": error.message, "details": details(error)}})
-}
-
-pub(crate) fn refuse(head: &Parts, error: &Error) -> Response {
-    respond(&head.headers, error.kind.mapping().http, failure(error).to_string())
-}
-
-pub(super) fn wrong_method(head: &Parts, allowed: &str) -> Response {
-    let mut response =
-        refuse(head, &Kind::WrongHttpMethod.because(format!("this path takes only {allowed}")));
-    response
-        .headers_mut()
-        .extend(HeaderValue::try_from(allowed).map(|allowed| (header::ALLOW, allowed)));
-    response
 }

@@ -6,21 +6,28 @@ use std::sync::LazyLock;
 use metrics::{Gauge, gauge};
 use tokio_stream::Stream;
 
-use super::{Call, Reply, Service};
+use super::{Caller, Tasks};
 use crate::basics::budget::Reservation;
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{Struct, TaskIds, Update};
 use crate::runtime::{Follower, LogReader, QuotaPermit, SEQUENCE_EXTENSION};
-use crate::task::{Event, InlineLimit};
+use crate::task::{Event, InlineLimit, PackedTask};
 
 /// A task's events. If the stream is cut short, it ends with an error.
 pub(crate) type EventStream = Pin<Box<dyn Stream<Item = Result<StreamItem>> + Send>>;
 
+/// What a message or a stream gives. It stays encoded until a protocol sends it.
+pub(crate) enum Output {
+    Task(Box<PackedTask>),
+    /// An agent's direct reply or, in a stream, a change to the task.
+    Update(Update),
+}
+
 pub(crate) struct StreamItem {
     pub(crate) seq: i64,
-    pub(crate) reply: Reply,
+    pub(crate) output: Output,
     /// No turn runs after this item, until the client sends another message.
     pub(crate) ends_turn: bool,
 }
@@ -64,11 +71,11 @@ pub(super) async fn next_of_turn(reader: &LogReader, follower: &mut Follower) ->
     }
 }
 
-impl Service {
+impl Tasks {
     /// Counts a new stream against its caller's quota and memory.
-    pub(super) fn admit_stream(&self, call: &Call) -> Result<StreamPermit> {
-        let quota = self.streams.take(&call.caller)?;
-        let mut reserved = self.reader.budget.open(&call.caller);
+    pub(super) fn admit_stream(&self, caller: &Caller) -> Result<StreamPermit> {
+        let quota = self.streams.take(&caller.name)?;
+        let mut reserved = self.replica.reader.budget.open(&caller.name);
         reserved.try_resize(STREAM_BYTES)?;
         OPEN_STREAMS.increment(1);
         Ok(StreamPermit { _quota: quota, _reserved: reserved })
@@ -77,17 +84,18 @@ impl Service {
     /// Streams `first`, and then the events from `rest`.
     pub(super) fn stream(
         &self,
-        call: &Call,
+        caller: &Caller,
         permit: StreamPermit,
         mut first: StreamItem,
         rest: Option<Follower>,
-        (until, inline_limit): (Until, Option<InlineLimit>),
+        until: Until,
+        inline_limit: Option<InlineLimit>,
     ) -> Result<EventStream> {
-        let numbered = call.extensions().iter().any(|uri| uri == SEQUENCE_EXTENSION);
+        let numbered = caller.active_extensions().iter().any(|uri| uri == SEQUENCE_EXTENSION);
         let mut ids = TaskIds::default();
         let mut links = None;
         // Nothing follows a direct reply.
-        if let Reply::WrappedTask(task) = &mut first.reply {
+        if let Output::Task(task) = &mut first.output {
             ids = TaskIds::new(task.id().into(), task.context_id().into());
             links = inline_limit.map(|limit| Box::new((limit, task.id().to_owned())));
             if numbered {
@@ -102,9 +110,9 @@ impl Service {
             }
             let update = update.with_ids(&ids);
             let update = if numbered { number(seq, update)? } else { update };
-            Ok::<_, Error>(StreamItem { seq, reply: Reply::Update(update), ends_turn })
+            Ok::<_, Error>(StreamItem { seq, output: Output::Update(update), ends_turn })
         };
-        let reader = self.reader.clone();
+        let reader = self.replica.reader.clone();
         Ok(Box::pin(async_stream::try_stream! {
             let _permit = permit;
             let mut rest = rest;
@@ -121,7 +129,9 @@ impl Service {
                     false => finish(seq, event)?,
                     true => Box::pin(compute_if(true, || finish(seq, event))).await?,
                 };
-                rest.take_if(|_| last);
+                if last {
+                    break;
+                }
             }
         }))
     }

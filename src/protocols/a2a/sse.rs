@@ -11,17 +11,17 @@ use serde_json::Value as Json;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
 
-use super::Response;
-use super::outgoing::{Outgoing, WRITE_BYTES};
 use super::print::Printer;
 use crate::basics::budget::Reservation;
 use crate::error::Error;
-use crate::service::{EventStream, StreamItem};
+use crate::tasks::{EventStream, StreamItem};
+use crate::transport::Response;
+use crate::transport::outgoing::{Outgoing, WRITE_BYTES};
 
 /// How long a stream may be silent. The Python SDK's client gives up after five seconds by default.
 pub(super) const KEEP_ALIVE: Duration = Duration::from_secs(3);
 
-/// No blank line follows the comment, since the Python SDK of 0.3 would make an empty event of that.
+/// No blank line follows the comment, since older Python SDKs would make an empty event of that.
 const COMMENT: &[u8] = b": keep-alive\n";
 
 /// JSON allows these characters in a string, but some clients end a line at each of them.
@@ -45,9 +45,9 @@ pub(super) fn respond(
             while let Some(item) = next.take() {
                 let start = out.len();
                 let printed = match item {
-                    Some(Ok(StreamItem { seq, reply, ends_turn })) => {
+                    Some(Ok(StreamItem { seq, output, ends_turn })) => {
                         out.extend(format!("id: {seq}\ndata: ").bytes());
-                        printer.reply(&mut out, reply, ends_turn).await.map_err(Some)
+                        printer.reply(&mut out, output.into(), ends_turn).await.map_err(Some)
                     }
                     ending => Err(ending.and_then(Result::err)),
                 };
@@ -60,7 +60,9 @@ pub(super) fn respond(
                             }
                         }
                         out.extend(b"\n\n");
-                        next = (out.len() < WRITE_BYTES).then(|| events.next().now_or_never()).flatten();
+                        if out.len() < WRITE_BYTES {
+                            next = events.next().now_or_never();
+                        }
                     }
                     Err(error) => {
                         out.truncate(start);

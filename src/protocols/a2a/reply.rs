@@ -1,12 +1,13 @@
-//! The answers that hold tasks or events. They stay encoded until a transport sends them.
+//! The answers that hold tasks or events. They stay encoded until a binding sends them.
 
 use prost::Message as _;
 
 use crate::basics::budget::Reservation;
 use crate::proto::{ListTasksResponse, Update};
 use crate::task::{PackedTask, Rope, field_len};
+use crate::tasks::{Output, Page};
 
-pub(crate) enum Reply {
+pub(super) enum Reply {
     /// A `Task`.
     Task(Box<PackedTask>),
     /// A `SendMessageResponse` or a `StreamResponse` that holds a task.
@@ -21,7 +22,7 @@ pub(crate) enum Reply {
 const TASK_FIELD: u32 = 1;
 
 impl Reply {
-    pub(crate) fn encoded_len(&self) -> usize {
+    pub(super) fn encoded_len(&self) -> usize {
         let in_field = |task: &PackedTask| field_len(task.encoded_len());
         match self {
             Self::Task(task) => task.encoded_len(),
@@ -33,7 +34,7 @@ impl Reply {
         }
     }
 
-    pub(crate) fn tasks_mut(&mut self) -> &mut [PackedTask] {
+    pub(super) fn tasks_mut(&mut self) -> &mut [PackedTask] {
         match self {
             Self::Task(task) | Self::WrappedTask(task) => std::slice::from_mut(task),
             Self::Page(tasks, _) => tasks,
@@ -42,7 +43,7 @@ impl Reply {
     }
 
     /// Adds the encoding to `out`, and the tasks' reservations to `reserved`.
-    pub(crate) fn encode_into(self, out: &mut Rope, reserved: &mut Reservation) {
+    pub(super) fn encode_into(self, out: &mut Rope, reserved: &mut Reservation) {
         let mut in_field = |task: PackedTask, out: &mut Rope| {
             out.field_start(TASK_FIELD, task.encoded_len());
             reserved.absorb(task.encode_into(out));
@@ -52,9 +53,32 @@ impl Reply {
             Self::WrappedTask(task) => in_field(*task, out),
             Self::Update(update) => out.message(&update),
             Self::Page(tasks, rest) => {
-                tasks.into_iter().for_each(|task| in_field(task, out));
+                for task in tasks {
+                    in_field(task, out);
+                }
                 out.message(&*rest);
             }
         }
+    }
+}
+
+impl From<Output> for Reply {
+    fn from(output: Output) -> Self {
+        match output {
+            Output::Task(task) => Self::WrappedTask(task),
+            Output::Update(update) => Self::Update(update),
+        }
+    }
+}
+
+impl From<Box<PackedTask>> for Reply {
+    fn from(task: Box<PackedTask>) -> Self {
+        Self::Task(task)
+    }
+}
+
+impl From<Page> for Reply {
+    fn from(page: Page) -> Self {
+        Self::Page(page.tasks, page.rest)
     }
 }

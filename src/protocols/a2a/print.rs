@@ -5,21 +5,17 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use serde::Serialize;
 use tokio::task::yield_now;
 
-use super::v0_3::OldCall;
+use super::reply::Reply;
+use super::{OlderMethod, Translation};
 use crate::basics::budget::MemoryWait;
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Result};
 use crate::proto::stream_response::Payload;
-use crate::proto::v0_3::downgrade::Downgrade;
 use crate::proto::{ListTasksResponse, StreamResponse};
-use crate::service::Reply;
 use crate::task::PackedTask;
 
-/// How many times its decoded size a task takes when it is printed whole, in both versions at once.
-const MIXED_FORM_COPIES: usize = 8;
-
 /// The rest of a long text, piece by piece.
-pub(super) type Pieces = BoxStream<'static, Result<Vec<u8>>>;
+pub(crate) type Pieces = BoxStream<'static, Result<Vec<u8>>>;
 
 /// How the results of one call are printed.
 #[derive(Default)]
@@ -27,16 +23,16 @@ pub(super) struct Printer {
     /// What comes before and after each result.
     pub(super) opening: String,
     pub(super) closing: &'static str,
-    pub(super) old: Option<OldCall>,
+    pub(super) older: Option<OlderMethod>,
 }
 
 impl Printer {
     /// Prints a result that holds no task and no event.
     pub(super) fn plain(&self, out: &mut Vec<u8>, result: &impl Serialize) -> Result<()> {
         out.extend(self.opening.bytes());
-        match self.old {
+        match self.older {
             None => write(out, result)?,
-            Some(old) => write(out, &old.result(to_json(result)?)?)?,
+            Some(older) => write(out, &older.translation.result(older.named, to_json(result)?)?)?,
         }
         out.extend(self.closing.bytes());
         Ok(())
@@ -51,28 +47,24 @@ impl Printer {
         is_final: bool,
     ) -> Result<Option<Pieces>> {
         let is_large = reply.encoded_len() > HEAVY_BYTES;
-        let form = self.old.map(|old| old.downgrade);
-        match (&mut reply, form) {
-            (Reply::Update(_), _) => {}
-            _ if !is_large => {}
-            // The mixed form repeats the task within itself, so it cannot be printed in one pass.
-            (Reply::Task(task) | Reply::WrappedTask(task), Some(old)) if old.keeps_new_fields => {
-                let need = MIXED_FORM_COPIES * task.decoded_size();
-                Box::pin(task.reserved.resize(need, MemoryWait::Brief)).await?;
-            }
-            _ => {
-                // This comes first, so that an answer that has begun is never cut short.
-                for task in reply.tasks_mut() {
-                    let need =
-                        compute_if(task.encoded_len() > HEAVY_BYTES, || task.printing_size()).await;
-                    Box::pin(task.reserved.resize(need, MemoryWait::Brief)).await?;
-                }
-                out.extend(self.opening.bytes());
-                let closing = tokio_stream::once(Ok(self.closing.into()));
-                return Ok(Some(in_pieces(out, reply, form)?.chain(closing).boxed()));
-            }
+        if !is_large || matches!(reply, Reply::Update(_)) {
+            return compute_if(is_large, || self.whole(out, reply, is_final)).await.map(|()| None);
         }
-        compute_if(is_large, || self.whole(out, reply, is_final)).await.map(|()| None)
+        let translation = self.older.map(|older| older.translation);
+        if let Reply::Task(task) | Reply::WrappedTask(task) = &mut reply
+            && let Some(need) = translation.and_then(|it| it.size_printed_whole(task))
+        {
+            Box::pin(task.reserved.resize(need, MemoryWait::Brief)).await?;
+            return compute_if(true, || self.whole(out, reply, is_final)).await.map(|()| None);
+        }
+        // This comes first, so that an answer that has begun is never cut short.
+        for task in reply.tasks_mut() {
+            let need = compute_if(task.encoded_len() > HEAVY_BYTES, || task.printing_size()).await;
+            Box::pin(task.reserved.resize(need, MemoryWait::Brief)).await?;
+        }
+        out.extend(self.opening.bytes());
+        let closing = tokio_stream::once(Ok(self.closing.into()));
+        Ok(Some(in_pieces(out, reply, translation)?.chain(closing).boxed()))
     }
 
     fn whole(&self, out: &mut Vec<u8>, reply: Reply, is_final: bool) -> Result<()> {
@@ -95,18 +87,22 @@ impl Printer {
             Reply::Update(update) => update.response()?,
         };
         out.extend(self.opening.bytes());
-        match self.old {
+        match self.older {
             None => write(out, &response)?,
-            Some(old) => write(out, &old.downgrade.event(to_json(&response)?, is_final))?,
+            Some(older) => write(out, &older.translation.event(to_json(&response)?, is_final))?,
         }
         out.extend(self.closing.bytes());
         Ok(())
     }
 }
 
-fn in_pieces(out: &mut Vec<u8>, reply: Reply, form: Option<Downgrade>) -> Result<Pieces> {
+fn in_pieces(
+    out: &mut Vec<u8>,
+    reply: Reply,
+    translation: Option<&'static dyn Translation>,
+) -> Result<Pieces> {
     let (tasks, end) = match reply {
-        Reply::WrappedTask(task) if form.is_none() => {
+        Reply::WrappedTask(task) if translation.is_none() => {
             out.extend(br#"{"task":"#);
             (vec![*task], b"}".to_vec())
         }
@@ -125,7 +121,11 @@ fn in_pieces(out: &mut Vec<u8>, reply: Reply, form: Option<Downgrade>) -> Result
     };
     let text = |text: &[u8]| tokio_stream::once(Ok(text.to_vec()));
     let print = move |(index, task): (usize, PackedTask)| {
-        text(if index > 0 { b"," } else { b"" }).chain(task.into_json(form))
+        let json = match translation {
+            None => task.into_json(None).left_stream(),
+            Some(translation) => translation.task_in_pieces(task).right_stream(),
+        };
+        text(if index > 0 { b"," } else { b"" }).chain(json)
     };
     let pieces = stream::iter(tasks.into_iter().enumerate()).flat_map(print).chain(text(&end));
     // Printing is never short of input, so it has to give way to other tasks by itself.

@@ -1,33 +1,34 @@
 //! The agent card, built from what is really served.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use bytes::Bytes;
-use http::uri::Authority;
+use http::request::Parts;
+use http::{HeaderValue, Method, header};
 use parking_lot::Mutex;
 use prost::Message as _;
 use url::Url;
 
-use super::{Call, Service, digest};
+use super::{A2a, headers};
+use crate::auth::Peer;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{
     self, AgentCard, AgentInterface, GetExtendedAgentCardRequest, SecurityRequirement, StringList,
-    v0_3,
 };
-use crate::runtime::{ServedAgent, fill_skills, or, overlay};
+use crate::runtime::{ServedAgent, fill_skills, overlay};
+use crate::tasks::{BaseUrl, Caller, digest};
+use crate::transport::Response;
+use crate::transport::response::{refuse, respond, wrong_method};
 
-/// Where a request was sent.
-pub(crate) struct Address {
-    /// The host and port as the client wrote them.
-    pub(crate) named: Option<Authority>,
-    pub(crate) local: Option<SocketAddr>,
-    pub(crate) tls: bool,
-}
+/// The card without its gRPC interface, for clients that refuse an address that is not a URL.
+const HTTP_CARD: &str = "agent-card.http.json";
+
+/// The names of the card in `/.well-known/`.
+pub(super) const FILES: [&str; 3] = ["agent-card.json", "agent.json", HTTP_CARD];
 
 /// A binding that a card can list.
 #[derive(Clone, Copy, PartialEq)]
@@ -53,57 +54,119 @@ impl CardBinding {
 
 /// Which of its forms a client gets the public card in.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct CardForm {
-    pub(crate) with_grpc: bool,
-    /// It also has what the clients that name no version need.
-    pub(crate) with_v0_3: bool,
+struct CardForm {
+    with_grpc: bool,
+    /// It also has what the clients of the older version need.
+    with_older: bool,
 }
+
+/// An agent's name, and a form of its card.
+type CardKey = (Arc<str>, CardForm);
 
 /// How the server presents itself in cards.
 pub(crate) struct Publisher {
-    pub(crate) public_url: Option<Url>,
-    pub(crate) bindings: Vec<CardBinding>,
+    bindings: Vec<CardBinding>,
     #[cfg(feature = "jwt")]
-    pub(crate) key: Option<super::SigningKey>,
+    key: Option<super::SigningKey>,
     /// The last card of each agent in each form.
-    pub(crate) published: Mutex<HashMap<(Arc<str>, CardForm), Arc<Published>>>,
+    published: Mutex<HashMap<CardKey, Arc<Published>>>,
 }
 
 /// A public card, ready to send.
-pub(crate) struct Published {
+struct Published {
     base: Url,
     description: Arc<AgentCard>,
-    pub(crate) json: Bytes,
-    pub(crate) etag: String,
-    pub(crate) modified: SystemTime,
+    json: Bytes,
+    etag: String,
+    modified: SystemTime,
 }
 
 impl Publisher {
-    pub(super) fn base(&self, address: &Address) -> Result<Url> {
-        if let Some(url) = &self.public_url {
-            return Ok(url.clone());
+    pub(crate) fn new(bindings: Vec<CardBinding>) -> Self {
+        Self {
+            bindings,
+            #[cfg(feature = "jwt")]
+            key: None,
+            published: Mutex::default(),
         }
-        let named = address.named.as_ref().map(ToString::to_string);
-        // A signature must not vouch for a host that the client made up.
+    }
+
+    #[cfg(feature = "jwt")]
+    pub(crate) fn with_key(self, key: Option<super::SigningKey>) -> Self {
+        Self { key, ..self }
+    }
+
+    pub(crate) fn signs(&self) -> bool {
         #[cfg(feature = "jwt")]
-        let named = named.filter(|_| self.key.is_none());
-        let authority =
-            named.or_else(|| address.local.map(|local| local.to_string())).unwrap_or_default();
-        let scheme = if address.tls { "https" } else { "http" };
-        Url::parse(&format!("{scheme}://{authority}"))
-            .map_err(|_| Error::invalid("Host", "is not a host and port"))
+        return self.key.is_some();
+        #[cfg(not(feature = "jwt"))]
+        false
     }
 }
 
-impl Service {
-    pub(crate) async fn public_card(
+fn parse(base: &BaseUrl) -> Result<Url> {
+    base.to_url().ok_or_else(|| Error::invalid("Host", "is not a host and port"))
+}
+
+impl A2a {
+    /// Answers a request for one of the [`FILES`].
+    pub(super) async fn card(
+        &self,
+        head: &Parts,
+        peer: &Peer,
+        agent: &str,
+        file: &str,
+    ) -> Response {
+        if !matches!(head.method, Method::GET | Method::HEAD) {
+            return wrong_method(head, "GET, HEAD");
+        }
+        let form = CardForm {
+            with_grpc: file != HTTP_CARD,
+            with_older: self.older.shares_card(headers::version(head).as_deref()),
+        };
+        let card =
+            match self.public_card(agent, &self.handler.address.base_url(head, peer), form).await {
+                Ok(card) => card,
+                Err(error) => return refuse(head, &error),
+            };
+        let modified = httpdate::HttpDate::from(card.modified);
+        let condition = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
+        let unchanged =
+            match (condition(header::IF_NONE_MATCH), condition(header::IF_MODIFIED_SINCE)) {
+                (Some(tags), _) => tags == "*" || tags.contains(card.etag.trim_start_matches("W/")),
+                (None, since) => {
+                    since.and_then(|it| it.parse().ok()).is_some_and(|since| modified <= since)
+                }
+            };
+        let mut response = match unchanged {
+            true => respond(&head.headers, 304, ""),
+            false => respond(&head.headers, 200, card.json.clone()),
+        };
+        let headers = [
+            (header::CACHE_CONTROL, "public, max-age=300".into()),
+            (header::VARY, "A2A-Version".into()),
+            (header::ETAG, card.etag.clone()),
+            (header::LAST_MODIFIED, modified.to_string()),
+        ];
+        let headers = headers
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, HeaderValue::try_from(value).ok()?)));
+        response.headers_mut().extend(headers);
+        response
+    }
+
+    async fn public_card(
         &self,
         name: &str,
-        address: &Address,
+        base: &BaseUrl,
         form: CardForm,
     ) -> Result<Arc<Published>> {
-        let agent = self.agent(name).map_err(|error| Kind::NoSuchMethod.because(error.message))?;
-        let base = self.publisher.base(address)?;
+        let agent = self
+            .handler
+            .tasks
+            .agent(name)
+            .map_err(|error| Kind::NoSuchMethod.because(error.message))?;
+        let base = parse(base)?;
         let description = agent.description.latest_card().await?;
         let is_current =
             |it: &&Arc<Published>| it.base == base && Arc::ptr_eq(&it.description, &description);
@@ -115,11 +178,11 @@ impl Service {
         // The tag is weak and leaves out the signature, which may differ between replicas that say the same.
         let unsigned = AgentCard { signatures: Vec::new(), ..card.clone() }.encode_to_vec();
         let signer = card.signatures.first().map_or("", |signature| &signature.protected);
-        let tag = digest(&[&unsigned, signer.as_bytes(), &[form.with_v0_3.into()]]);
+        let tag = digest(&[&unsigned, signer.as_bytes(), &[form.with_older.into()]]);
         let etag = format!("W/\"{}\"", BASE64_URL_SAFE_NO_PAD.encode(tag));
         let mut json = serde_json::to_value(&card).map_err(Error::internal)?;
-        if form.with_v0_3 {
-            v0_3::card::add_fields(&mut json);
+        if form.with_older {
+            self.older.add_card_fields(&mut json);
         }
         let json = json.to_string().into();
         let modified = SystemTime::now();
@@ -128,20 +191,21 @@ impl Service {
         Ok(published)
     }
 
-    pub(crate) async fn extended_card(
+    pub(super) async fn extended_card(
         &self,
-        call: &Call,
+        caller: &Caller,
         request: GetExtendedAgentCardRequest,
+        with_older: bool,
     ) -> Result<AgentCard> {
-        let agent = self.target(call, &request.tenant).await?.agent;
+        let agent = self.handler.tasks.agent_for(caller, &request.tenant).await?;
         let Some(extended) = agent.description.extended.clone() else {
             return Err(Kind::UnsupportedOperation.because("this agent has no extended card"));
         };
         let public = AgentCard::clone(&*agent.description.latest_card().await?);
         let card =
             AgentCard { capabilities: public.capabilities.clone(), ..overlay(public, extended) };
-        let form = CardForm { with_grpc: true, with_v0_3: call.options.is_v0_3 };
-        self.finish(&agent, fill_skills(card), &self.publisher.base(&call.options.address)?, form)
+        let form = CardForm { with_grpc: true, with_older };
+        self.finish(&agent, fill_skills(card), &parse(&caller.base_url)?, form)
     }
 
     fn finish(
@@ -176,20 +240,18 @@ impl Service {
         if !form.with_grpc {
             card.capabilities.get_or_insert_default().streaming = Some(false);
         }
-        // fasta2a's client, which names no version, requires each skill to repeat the default modes.
-        for skill in card.skills.iter_mut().filter(|_| form.with_v0_3) {
-            skill.input_modes =
-                or(std::mem::take(&mut skill.input_modes), card.default_input_modes.clone());
-            skill.output_modes =
-                or(std::mem::take(&mut skill.output_modes), card.default_output_modes.clone());
+        if form.with_older {
+            self.older.prepare_card(&mut card);
         }
-        card.security_schemes = self.authenticator.declared();
+        card.security_schemes = self.handler.authenticator.declared();
         let alone = |name: &String| SecurityRequirement {
             schemes: [(name.clone(), StringList::default())].into(),
         };
         card.security_requirements = card.security_schemes.keys().map(alone).collect();
         // An upstream agent's skills may name security schemes that this server does not have.
-        card.skills.iter_mut().for_each(|skill| skill.security_requirements.clear());
+        for skill in &mut card.skills {
+            skill.security_requirements.clear();
+        }
         #[cfg(feature = "jwt")]
         if let Some(key) = &self.publisher.key {
             card.signatures = vec![key.sign(&card).map_err(Error::internal)?];

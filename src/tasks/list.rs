@@ -1,16 +1,16 @@
-//! ListTasks and its page tokens.
+//! Listing a caller's tasks, and the tokens of the list's pages.
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use uuid::Uuid;
 
-use super::{Call, Reply, Service, digest, history_length};
+use super::{Caller, Tasks, digest, history_length};
 use crate::basics::budget::MemoryWait;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{ListTasksRequest, ListTasksResponse, TaskState, Timestamp};
 use crate::runtime::Read;
 use crate::store::{Filter, LISTED_LOG_BYTES, ListPosition, Listing, READ_AHEAD_BYTES, Scope};
-use crate::task::{Artifacts, View, check};
+use crate::task::{Artifacts, PackedTask, View, check};
 
 const DEFAULT_PAGE: i32 = 50;
 const LARGEST_PAGE: i32 = 100;
@@ -19,21 +19,27 @@ const LARGEST_PAGE: i32 = 100;
 /// single larger task still gets a page of its own.
 const PAGE_BYTES: usize = 3 << 20;
 
-impl Service {
-    pub(crate) async fn list_tasks(&self, call: &Call, request: ListTasksRequest) -> Result<Reply> {
-        let filter = filter(self.target(call, &request.tenant).await?.scope, &request)?;
+pub(crate) struct Page {
+    pub(crate) tasks: Vec<PackedTask>,
+    /// The other fields of the response.
+    pub(crate) rest: Box<ListTasksResponse>,
+}
+
+impl Tasks {
+    pub(crate) async fn list(&self, caller: &Caller, request: ListTasksRequest) -> Result<Page> {
+        let filter = filter(self.target(caller, &request.tenant).await?.scope, &request)?;
         let history = history_length("historyLength", request.history_length)?;
         let page_size = request.page_size.unwrap_or(DEFAULT_PAGE);
         if !(1..=LARGEST_PAGE).contains(&page_size) {
             return Err(Error::invalid("pageSize", format!("must be from 1 to {LARGEST_PAGE}")));
         }
         let mut place = read_token(&filter, &request.page_token)?;
-        self.reader.health.check_reachable()?;
+        self.replica.health().check_reachable()?;
         let limit = i64::from(page_size) + 1;
-        let mut reserved = self.reader.budget.open(&call.caller);
+        let mut reserved = self.replica.reader.budget.open(&caller.name);
         reserved.resize((limit * LISTED_LOG_BYTES) as usize, MemoryWait::Brief).await?;
         let Listing { heads, total, mut logs } =
-            self.reader.store.list(&filter, place, limit).await?;
+            self.replica.store.list(&filter, place, limit).await?;
 
         let mut page = ListTasksResponse {
             page_size,
@@ -46,12 +52,12 @@ impl Service {
         let wanted = &heads[..heads.len().min(page_size as usize)];
         let with_artifacts = request.include_artifacts();
         let artifacts = if with_artifacts { Artifacts::All } else { Artifacts::None };
-        let view = View { artifacts, ..self.view(call, &filter.scope, history) };
+        let view = View { artifacts, ..self.view(caller, &filter.scope, history) };
         let short_logs = wanted.iter().map(|head| head.at.size.clamp(0, READ_AHEAD_BYTES) as usize);
         reserved.resize(short_logs.sum(), MemoryWait::Brief).await?;
         let unread: Vec<_> =
             wanted.iter().filter(|head| !logs.contains_key(&head.id)).cloned().collect();
-        logs.extend(self.reader.read_ahead(&unread, with_artifacts).await?);
+        logs.extend(self.replica.reader.read_ahead(&unread, with_artifacts).await?);
         let shows_all = with_artifacts && view.inline_limit.is_none();
         for head in wanted {
             // A task that is likely to need a page of its own is not read only to be left out.
@@ -59,7 +65,7 @@ impl Service {
                 break;
             }
             let read = Read { rows: logs.remove(&head.id), ..Read::of(head, &view) };
-            match self.reader.task_or_placeholder(read).await {
+            match self.replica.reader.task_or_placeholder(read).await {
                 Ok(task) => {
                     bytes += task.encoded_len();
                     if bytes > PAGE_BYTES && !tasks.is_empty() {
@@ -80,7 +86,7 @@ impl Service {
         if passed < heads.len() {
             page.next_page_token = token(&filter, place);
         }
-        Ok(Reply::Page(tasks, page.into()))
+        Ok(Page { tasks, rest: page.into() })
     }
 }
 

@@ -1,59 +1,55 @@
 //! The JSON-RPC methods of A2A 0.3, each as an operation of 1.0.
 
+use futures_util::StreamExt;
 use serde_json::Value as Json;
 
-use super::json::Params;
-use super::operation::Operation;
+use super::{WEBHOOK_STYLE, card};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::v0_3::downgrade::{self, Downgrade};
-use crate::proto::v0_3::{card, rename, set, take, upgrade};
+use crate::proto::v0_3::{rename, set, take, upgrade};
 use crate::proto::{TaskStatusUpdateEvent, Update};
-use crate::service::{EventStream, Reply, StreamItem};
+use crate::protocols::a2a::{OlderMethod, Operation, Params, Pieces, Translation};
+use crate::task::PackedTask;
+use crate::tasks::{EventStream, Output, StreamItem, WebhookStyle};
 
-/// A call in 0.3, which knows how to put its answer into that version's form.
-#[derive(Clone, Copy)]
-pub(super) struct OldCall {
-    /// The operation that the method's name stands for.
-    named: Operation,
-    pub(super) downgrade: Downgrade,
+/// How many times its decoded size a task takes when it is printed whole, in both versions at once.
+const MIXED_FORM_COPIES: usize = 8;
+
+/// Returns `None` if 0.3 has no such method.
+pub(super) fn named(method: &str, id: &Json, params: &Json) -> Option<OlderMethod> {
+    use Operation::*;
+    let named = match method {
+        "message/send" => SendMessage,
+        "message/stream" => SendStreamingMessage,
+        "tasks/get" => GetTask,
+        "tasks/cancel" => CancelTask,
+        "tasks/resubscribe" => SubscribeToTask,
+        "tasks/pushNotificationConfig/set" => CreateTaskPushNotificationConfig,
+        "tasks/pushNotificationConfig/get" => GetTaskPushNotificationConfig,
+        "tasks/pushNotificationConfig/list" => ListTaskPushNotificationConfigs,
+        "tasks/pushNotificationConfig/delete" => DeleteTaskPushNotificationConfig,
+        "agent/getAuthenticatedExtendedCard" => GetExtendedAgentCard,
+        _ => return None,
+    };
+    // fasta2a's client uses 0.3's names and enums with 1.0's wrappers and parts. It is known by
+    // a message that has no `kind` anywhere, and by a `tasks/get` whose id is null.
+    let lacks_kind = |object: &Json| object.get("kind").is_none();
+    let keeps_new_fields = match params.get("message") {
+        Some(message) => lacks_kind(message) && lacks_kind(&message["parts"][0]),
+        None => id.is_null(),
+    };
+    let translation = match keeps_new_fields {
+        true => &Downgrade { keeps_new_fields: true },
+        false => &Downgrade { keeps_new_fields: false },
+    };
+    Some(OlderMethod { named, translation })
 }
 
-impl OldCall {
-    /// Returns `None` if 0.3 has no such method.
-    pub(super) fn named(method: &str, id: &Json, params: &Json) -> Option<Self> {
+impl Translation for Downgrade {
+    fn request(&self, named: Operation, params: Params) -> Result<(Operation, Params)> {
         use Operation::*;
-        let named = match method {
-            "message/send" => SendMessage,
-            "message/stream" => SendStreamingMessage,
-            "tasks/get" => GetTask,
-            "tasks/cancel" => CancelTask,
-            "tasks/resubscribe" => SubscribeToTask,
-            "tasks/pushNotificationConfig/set" => CreateTaskPushNotificationConfig,
-            "tasks/pushNotificationConfig/get" => GetTaskPushNotificationConfig,
-            "tasks/pushNotificationConfig/list" => ListTaskPushNotificationConfigs,
-            "tasks/pushNotificationConfig/delete" => DeleteTaskPushNotificationConfig,
-            "agent/getAuthenticatedExtendedCard" => GetExtendedAgentCard,
-            _ => return None,
-        };
-        // fasta2a's client uses 0.3's names and enums with 1.0's wrappers and parts. It is known by
-        // a message that has no `kind` anywhere, and by a `tasks/get` whose id is null.
-        let lacks_kind = |object: &Json| object.get("kind").is_none();
-        let keeps_new_fields = match params.get("message") {
-            Some(message) => lacks_kind(message) && lacks_kind(&message["parts"][0]),
-            None => id.is_null(),
-        };
-        Some(Self { named, downgrade: Downgrade { keeps_new_fields } })
-    }
-
-    pub(super) fn operation(self) -> Operation {
-        self.named
-    }
-
-    /// The operation to run, and its request.
-    pub(super) fn request(self, params: Params) -> Result<(Operation, Params)> {
-        use Operation::*;
-        let mut operation = self.named;
+        let mut operation = named;
         let mut params = Json::Object(params);
         match operation {
             SendMessage | SendStreamingMessage => {
@@ -96,13 +92,13 @@ impl OldCall {
         Ok((operation, params.as_object_mut().map(std::mem::take).unwrap_or_default()))
     }
 
-    pub(super) fn result(self, mut result: Json) -> Result<Json> {
+    fn result(&self, named: Operation, mut result: Json) -> Result<Json> {
         use Operation::*;
         let mut configs = || match take(&mut result, "configs") {
             Some(Json::Array(configs)) => configs,
             _ => Vec::new(),
         };
-        Ok(match self.named {
+        Ok(match named {
             ListTaskPushNotificationConfigs => {
                 configs().into_iter().map(downgrade::webhook).collect()
             }
@@ -119,15 +115,35 @@ impl OldCall {
                 result
             }
             _ => {
-                self.downgrade.task(&mut result);
+                self.task(&mut result);
                 result
             }
         })
     }
 
-    /// The JSON-RPC code of an error, where it is not the one that 1.0 has.
-    pub(super) fn code(self, error: &Error) -> Option<i32> {
-        match (error.kind, self.named) {
+    fn event(&self, response: Json, is_final: bool) -> Json {
+        Downgrade::event(*self, response, is_final)
+    }
+
+    fn stream(&self, events: EventStream) -> EventStream {
+        until_final(events)
+    }
+
+    /// The mixed form repeats the task within itself, so it cannot be printed in one pass.
+    fn size_printed_whole(&self, task: &PackedTask) -> Option<usize> {
+        if self.keeps_new_fields { Some(MIXED_FORM_COPIES * task.decoded_size()) } else { None }
+    }
+
+    fn task_in_pieces(&self, task: PackedTask) -> Pieces {
+        task.into_json(Some(*self)).boxed()
+    }
+
+    fn webhook_style(&self) -> &'static WebhookStyle {
+        &WEBHOOK_STYLE
+    }
+
+    fn code(&self, named: Operation, error: &Error) -> Option<i32> {
+        match (error.kind, named) {
             (Kind::UnsupportedOperation, Operation::GetExtendedAgentCard) => Some(-32007),
             (Kind::ExtensionRequired, _) => Some(-32600),
             _ => None,
@@ -158,14 +174,14 @@ fn drop_zero_history_length(request: &mut Json) {
 }
 
 /// Ends a stream with its turn, and always on a status, since only a status can be marked `final`.
-pub(super) fn until_final(events: EventStream) -> EventStream {
+fn until_final(events: EventStream) -> EventStream {
     Box::pin(async_stream::try_stream! {
         for await item in events {
             let item = item?;
             let seq = item.seq;
             let ends_turn = item.ends_turn;
-            let last = match &item.reply {
-                Reply::WrappedTask(task) if ends_turn => Some(task.decode_header()?),
+            let last = match &item.output {
+                Output::Task(task) if ends_turn => Some(task.decode_header()?),
                 _ => None,
             };
             yield item;
@@ -174,8 +190,8 @@ pub(super) fn until_final(events: EventStream) -> EventStream {
                 let context_id = task.context_id;
                 let status = task.status;
                 let status = TaskStatusUpdateEvent { task_id, context_id, status, metadata: None };
-                let reply = Reply::Update(Update::from(&Payload::StatusUpdate(status)));
-                yield StreamItem { seq, reply, ends_turn };
+                let output = Output::Update(Update::from(&Payload::StatusUpdate(status)));
+                yield StreamItem { seq, output, ends_turn };
             }
             if ends_turn {
                 break;

@@ -1,13 +1,13 @@
-//! SendMessage and SendStreamingMessage.
+//! Sending a message, and waiting for or following the turn that it starts.
 
 use std::time::Duration;
 
 use prost::Message as _;
 use uuid::Uuid;
 
-use super::call::Target;
+use super::caller::Target;
 use super::events::{Until, next_of_turn};
-use super::{Call, EventStream, Reply, Service, StreamItem, digest, history_length};
+use super::{Caller, EventStream, Output, StreamItem, Tasks, WebhookStyle, digest, history_length};
 use crate::basics::budget::{MemoryWait, Reservation};
 use crate::basics::offload::HEAVY_BYTES;
 use crate::error::{Error, Result};
@@ -28,10 +28,24 @@ pub(crate) struct Dedupe {
     pub(crate) window: Duration,
 }
 
+/// What a protocol says of a message beside its request.
+pub(crate) struct SendOptions {
+    /// An extra piece of the deduplication key. Equal messages are repeats only if this is equal too.
+    pub(crate) key_piece: Option<Uuid>,
+    /// The message counts once even on a server that does not recognise its clients' repeats.
+    pub(crate) counts_once: bool,
+    pub(crate) webhook: &'static WebhookStyle,
+}
+
+impl SendOptions {
+    pub(crate) const DEFAULT: Self =
+        Self { key_piece: None, counts_once: false, webhook: &WebhookStyle::DEFAULT };
+}
+
 /// The result of starting a turn, available once its first event is on disk.
 #[expect(clippy::large_enum_variant, reason = "it is only returned, never kept")]
 enum Opening {
-    Reply(Reply),
+    Reply(Update),
     Task(FollowedTask),
 }
 
@@ -51,127 +65,91 @@ struct FollowedTask {
     is_repeat: bool,
 }
 
-/// How a message is sent.
-#[derive(Clone, Copy)]
-struct Sending {
-    delivery: Delivery,
-    /// Whether an equal message that came earlier stands for this one.
-    recognises_repeats: bool,
-}
-
 impl FollowedTask {
     fn apply(&mut self, event: Event) -> Result<()> {
         self.seq += 1;
-        self.fold.take_if(|(_, room)| *room < event.size());
+        if self.fold.as_ref().is_some_and(|(_, room)| *room < event.size()) {
+            self.fold = None;
+        }
         let Some((fold, room)) = &mut self.fold else {
             self.is_settled = event.settles_task();
             return Ok(());
         };
         *room -= event.size();
-        fold.apply(event).map(|()| self.is_settled = fold.statuses.state().is_settled())
+        fold.apply(event)?;
+        self.is_settled = fold.statuses.state().is_settled();
+        Ok(())
     }
 }
 
-impl Service {
-    /// `reserved` is the request's memory. Half of it goes to the turn.
+impl Tasks {
+    /// Returns the agent's direct reply, or the task once it has settled, unless the request asks for it
+    /// at once. `reserved` is the request's memory. Half of it goes to the turn.
     pub(crate) async fn send(
         &self,
-        call: &Call,
+        caller: &Caller,
         request: SendMessageRequest,
+        options: &SendOptions,
         reserved: &mut Reservation,
-    ) -> Result<Reply> {
-        self.send_unary(call, request, self.dedupe.recognises_repeats, reserved).await
-    }
-
-    /// Sends a message that counts once even if the server does not recognise clients' repeats.
-    #[cfg(feature = "admin")]
-    pub(crate) async fn send_once(
-        &self,
-        call: &Call,
-        request: SendMessageRequest,
-        reserved: &mut Reservation,
-    ) -> Result<Reply> {
-        let scope = self.target(call, &request.tenant).await?.scope;
-        let key = request.message.as_ref().map(|message| key_of(call, &scope, message));
-        let sent = self.send_unary(call, request, true, reserved).await;
-        // An agent's refusal leaves no task to retry, so the operator who has seen it may send the message again.
-        if let (Err(error), Some(key)) = (&sent, key)
-            && !error.is_transient()
-            && let Some(known) = self.reader.store.dedupe_key(&key).await?
-            && self
-                .reader
-                .store
-                .head(known.task)
-                .await?
-                .is_some_and(|it| !it.is_task() && it.turn.is_none())
-        {
-            self.reader.store.delete_dedupe_key(&key, known.stamp).await?;
-        }
-        sent
-    }
-
-    async fn send_unary(
-        &self,
-        call: &Call,
-        request: SendMessageRequest,
-        recognises_repeats: bool,
-        reserved: &mut Reservation,
-    ) -> Result<Reply> {
+    ) -> Result<Output> {
         let immediate = request.configuration.as_ref().is_some_and(|it| it.return_immediately);
         let delivery = if immediate { Delivery::Immediate } else { Delivery::Blocking };
-        let target = self.target(call, &request.tenant).await?;
-        let sending = Sending { delivery, recognises_repeats };
-        let mut task = match self.open(call, target, request, sending, reserved).await? {
-            Opening::Reply(reply) => return Ok(reply),
+        let target = self.target(caller, &request.tenant).await?;
+        let mut task = match self.open(caller, target, request, options, delivery, reserved).await?
+        {
+            Opening::Reply(reply) => return Ok(Output::Update(reply)),
             Opening::Task(task) => task,
         };
         if let Some(mut follower) = task.follower.take().filter(|_| !immediate) {
             while !task.is_settled {
-                task.apply(next_of_turn(&self.reader, &mut follower).await?)?;
+                task.apply(next_of_turn(&self.replica.reader, &mut follower).await?)?;
             }
         }
         self.reply_with(&mut task).await
     }
 
-    pub(crate) async fn send_streaming(
+    /// As [`send`](Self::send), but streams the turn's events.
+    pub(crate) async fn send_and_follow(
         &self,
-        call: &Call,
+        caller: &Caller,
         request: SendMessageRequest,
+        options: &SendOptions,
         reserved: &mut Reservation,
     ) -> Result<EventStream> {
-        let target = self.target(call, &request.tenant).await?;
+        let target = self.target(caller, &request.tenant).await?;
         target.agent.description.check_streaming()?;
-        let permit = self.admit_stream(call)?;
-        let recognises_repeats = self.dedupe.recognises_repeats;
-        let sending = Sending { delivery: Delivery::Streaming, recognises_repeats };
-        let (seq, reply, follower, inline_limit) =
-            match self.open(call, target, request, sending, reserved).await? {
-                Opening::Reply(reply) => (1, reply, None, None),
+        let permit = self.admit_stream(caller)?;
+        let (seq, output, follower, inline_limit) =
+            match self.open(caller, target, request, options, Delivery::Streaming, reserved).await?
+            {
+                Opening::Reply(reply) => (1, Output::Update(reply), None, None),
                 Opening::Task(mut task) => {
-                    let reply = self.reply_with(&mut task).await?;
-                    (task.seq, reply, task.follower, task.view.inline_limit)
+                    let output = self.reply_with(&mut task).await?;
+                    (task.seq, output, task.follower, task.view.inline_limit)
                 }
             };
-        let first = StreamItem { seq, reply, ends_turn: follower.is_none() };
-        self.stream(call, permit, first, follower, (Until::TurnEnds, inline_limit))
+        let first = StreamItem { seq, output, ends_turn: follower.is_none() };
+        self.stream(caller, permit, first, follower, Until::TurnEnds, inline_limit)
     }
 
     async fn open(
         &self,
-        call: &Call,
+        caller: &Caller,
         target: Target,
         request: SendMessageRequest,
-        Sending { delivery, recognises_repeats }: Sending,
+        options: &SendOptions,
+        delivery: Delivery,
         reserved: &mut Reservation,
     ) -> Result<Opening> {
         let length = request.configuration.as_ref().and_then(|it| it.history_length);
         let history = history_length("configuration.historyLength", length)?;
         // The permit is held until the first event, by when the webhook is stored and counted.
-        let (mut request, _webhook_permit) = self.check_send(call, &target, request).await?;
+        let (mut request, _webhook_permit) =
+            self.check_send(caller, &target, request, options.webhook).await?;
         let Target { agent, scope } = target;
-        request.dedupe_key = Some(match recognises_repeats {
-            true if request.message.task_id.is_empty() => key_of(call, &scope, &request.message),
-            true => Box::pin(self.key_of_answer(call, &scope, &mut request.message)).await?,
+        request.dedupe_key = Some(match options.counts_once || self.dedupe.recognises_repeats {
+            true if request.message.task_id.is_empty() => key_of(options, &scope, &request.message),
+            true => Box::pin(self.key_of_answer(options, &scope, &mut request.message)).await?,
             // No other call has this key, but the server can still find its own write by it.
             false => Uuid::now_v7().into(),
         });
@@ -189,57 +167,66 @@ impl Service {
         // A client that wants an immediate answer does not count as waiting.
         let _waiting = waiting.filter(|_| delivery != Delivery::Immediate);
         let first = match &mut follower {
-            Some(follower) if !is_current => Some(next_of_turn(&self.reader, follower).await),
+            Some(follower) if !is_current => {
+                Some(next_of_turn(&self.replica.reader, follower).await)
+            }
             _ => None,
         };
         let first = first.transpose().map_err(|error| mark_error(error, is_repeat))?;
         let room = HEAVY_BYTES.min(self.inline_limit.unwrap_or(usize::MAX));
-        let view = self.view(call, &scope, history);
-        let fold = (seq == 0).then(|| (TaskFold::default(), room));
+        let view = self.view(caller, &scope, history);
+        let fold = if seq == 0 { Some((TaskFold::default(), room)) } else { None };
         let mut task =
             FollowedTask { id, scope, view, seq, is_settled: false, follower, fold, is_repeat };
         match first {
             Some(event) if event.update.is_message() => {
                 reserved.force(reserved.bytes() + 2 * event.size());
                 let reply = if is_repeat { mark_reply(event.update)? } else { event.update };
-                Ok(Opening::Reply(Reply::Update(reply)))
+                Ok(Opening::Reply(reply))
             }
-            first => first.map_or(Ok(()), |event| task.apply(event)).map(|()| Opening::Task(task)),
+            Some(event) => {
+                task.apply(event)?;
+                Ok(Opening::Task(task))
+            }
+            None => Ok(Opening::Task(task)),
         }
     }
 
     /// An answer has the same key with its task's `contextId` as without it.
     async fn key_of_answer(
         &self,
-        call: &Call,
+        options: &SendOptions,
         scope: &Scope,
         answer: &mut Message,
     ) -> Result<Vec<u8>> {
-        self.reader.health.check_reachable()?;
-        let head = self.reader.head(scope, parse_task_id(&answer.task_id)?).await?;
+        self.replica.health().check_reachable()?;
+        let head = self.replica.reader.head(scope, parse_task_id(&answer.task_id)?).await?;
         check_context(&head, &answer.context_id)?;
         answer.context_id.clear();
-        let key = key_of(call, scope, answer);
+        let key = key_of(options, scope, answer);
         // Release 2 left the context's id in the key, if the answer had it.
         answer.context_id = head.context_id;
-        let old_key = key_of(call, scope, answer);
-        Ok(if self.reader.store.dedupe_key(&old_key).await?.is_some() { old_key } else { key })
+        let old_key = key_of(options, scope, answer);
+        Ok(if self.replica.store.dedupe_key(&old_key).await?.is_some() { old_key } else { key })
     }
 
     /// The task as far as it has been followed. Its message was accepted, so this is never refused for
     /// a brief lack of memory.
-    async fn reply_with(&self, task: &mut FollowedTask) -> Result<Reply> {
+    async fn reply_with(&self, task: &mut FollowedTask) -> Result<Output> {
         let FollowedTask { id, scope, view, seq, follower, fold, is_repeat, .. } = task;
         let mut packed = match fold.take() {
-            Some((fold, _)) => fold.finish(view, self.reader.budget.open(&scope.caller)),
+            Some((fold, _)) => fold.finish(view, self.replica.reader.budget.open(&scope.caller)),
             None => {
                 if let Some(follower) = follower {
                     follower.release();
                 }
                 let read = async {
-                    let (head, rows) = self.reader.find(scope, *id).await?;
+                    let (head, rows) = self.replica.reader.find(scope, *id).await?;
                     let memory_wait = MemoryWait::Unlimited;
-                    self.reader.task(Read { head: &head, seq: *seq, view, memory_wait, rows }).await
+                    self.replica
+                        .reader
+                        .task(Read { head: &head, seq: *seq, view, memory_wait, rows })
+                        .await
                 };
                 // This is boxed, so that a quick task does not carry the space for it.
                 Box::pin(read).await?
@@ -248,43 +235,50 @@ impl Service {
         if *is_repeat {
             packed.merge_metadata(&Struct::from_iter([(REPEAT_KEY, true)]))?;
         }
-        Ok(Reply::WrappedTask(packed.into()))
+        Ok(Output::Task(packed.into()))
     }
 
     /// Checks a request against the rules and the card, before anything is stored.
     async fn check_send(
         &self,
-        call: &Call,
+        caller: &Caller,
         target: &Target,
         request: SendMessageRequest,
+        style: &WebhookStyle,
     ) -> Result<(TurnRequest, Option<QuotaPermit>)> {
         let message = request.message.ok_or_else(|| Error::invalid("message", "is required"))?;
         check_message(&message).map_err(|error| error.within("message"))?;
         check::metadata(&request.metadata)?;
         let configuration = request.configuration.unwrap_or_default();
         let (webhook, webhook_permit) = match configuration.task_push_notification_config {
-            Some(config) => Some(Box::pin(self.webhook_for(call, target, &message, config)).await?),
+            Some(config) => {
+                Some(Box::pin(self.webhook_for(style, target, &message, config)).await?)
+            }
             None => None,
         }
         .unzip();
 
         let card = target.agent.description.card().await?;
-        target.agent.description.check_message(&card, &message, call.extensions())?;
+        target.agent.description.check_message(&card, &message, caller.active_extensions())?;
 
         let scope = &target.scope;
-        let is_kept =
-            |uri: &&String| target.agent.workers.is_some() && !call.extensions().contains(uri);
-        let other_extensions = call.options.extensions.iter().filter(is_kept);
+        let is_kept = |uri: &&String| {
+            target.agent.workers.is_some() && !caller.active_extensions().contains(uri)
+        };
+        let other_extensions = caller.extensions.iter().filter(is_kept);
         let request = TurnRequest {
             message,
             metadata: request.metadata,
             accepted_output_modes: configuration.accepted_output_modes,
-            extensions: call.extensions().into(),
-            trace: call.options.trace.clone(),
-            agent_url: webhook.as_ref().map(|_| self.agent_url(call, scope)).unwrap_or_default(),
+            extensions: caller.active_extensions().into(),
+            trace: caller.trace.clone(),
+            agent_url: webhook
+                .as_ref()
+                .map(|_| caller.base_url.of_agent(&scope.agent))
+                .unwrap_or_default(),
             webhook,
             other_extensions: other_extensions.cloned().collect(),
-            is_v0_3: call.options.is_v0_3,
+            webhook_dialect: style.dialect.into(),
             ..TurnRequest::default()
         };
         Ok((request, webhook_permit))
@@ -292,25 +286,13 @@ impl Service {
 }
 
 /// The key that all equal messages of one caller to one agent have. It is part of the stored format.
-fn key_of(call: &Call, scope: &Scope, message: &Message) -> Vec<u8> {
+pub(super) fn key_of(options: &SendOptions, scope: &Scope, message: &Message) -> Vec<u8> {
     let encoded = message.encode_to_vec();
     let mut pieces = vec![scope.agent.as_bytes(), scope.caller.as_bytes(), &encoded];
-    if let Some(call_id) = call.options.call_id.as_ref().filter(|_| has_borrowed_id(message)) {
-        pieces.push(call_id.as_bytes());
+    if let Some(piece) = &options.key_piece {
+        pieces.push(piece.as_bytes());
     }
     digest(&pieces).into()
-}
-
-/// Whether Microsoft's Agent Framework is passing an agent's answer on under the id of its artifact, and
-/// that id is the same in every task. Two such messages can be equal and yet both be meant.
-///
-/// That client shows itself by putting metadata, even if it is empty, on a message and on each of its
-/// parts. An id that was chosen to be unique has a digit, and a fixed one such as `answer` has none. The
-/// exception is `output-1`, which is what release 2's Python package calls a task's text.
-fn has_borrowed_id(message: &Message) -> bool {
-    let id = &message.message_id;
-    let is_fixed = id == "output-1" || !id.contains(|it: char| it.is_ascii_digit());
-    is_fixed && message.metadata.is_some() && message.parts.iter().all(|it| it.metadata.is_some())
 }
 
 /// Says in an agent's error that it is the answer to an earlier copy of the message.
