@@ -119,9 +119,9 @@ impl AgentSettings {
         self.worker.is_some() || !self.allow_worker.is_empty()
     }
 
-    pub(super) fn build(&self, tenant: &str) -> Result<AgentConfig, BoxError> {
-        let mut agent = self.kind(tenant)?.revision(self.revision(tenant)?);
-        agent = agent.tenant(tenant).card(self.card()?);
+    pub(super) fn build(&self, name: &str) -> Result<AgentConfig, BoxError> {
+        let mut agent = self.kind(name)?.revision(self.revision(name)?);
+        agent = agent.tenant(name).card(self.card()?);
         if let Some(file) = &self.extended_card {
             agent = agent.extended_card(super::card::read(file)?);
         }
@@ -131,11 +131,11 @@ impl AgentSettings {
         Ok(callers(&self.allow_caller).iter().fold(agent, AgentConfig::allow_caller))
     }
 
-    pub(super) fn as_upstream(&self, tenant: &str) -> Result<Option<Upstream>, BoxError> {
-        self.upstream.as_ref().map(|url| self.upstream(url, tenant)).transpose()
+    pub(super) fn as_upstream(&self, name: &str) -> Result<Option<Upstream>, BoxError> {
+        self.upstream.as_ref().map(|url| self.upstream(url, name)).transpose()
     }
 
-    fn kind(&self, tenant: &str) -> Result<AgentConfig, BoxError> {
+    fn kind(&self, name: &str) -> Result<AgentConfig, BoxError> {
         if self.output_type.is_some() && self.exec.is_none() {
             return Err("output-type is only for exec".into());
         }
@@ -169,7 +169,7 @@ impl AgentSettings {
         Ok(match (&self.exec, &self.exec_json, &self.upstream, self.has_workers(), self.demo) {
             (None, None, None, false, _) => Demo::default().into(),
             (None, None, None, true, false) => self.workers().into(),
-            (None, None, Some(url), false, false) => self.upstream(url, tenant)?.into(),
+            (None, None, Some(url), false, false) => self.upstream(url, name)?.into(),
             (None, Some(command), None, false, false) => Program::json(command).into(),
             (Some(command), None, None, false, false) => match self.output_type.as_deref() {
                 None | Some("text/plain") => Program::text(command).into(),
@@ -180,8 +180,8 @@ impl AgentSettings {
     }
 
     /// All that [`kind`](Self::kind) makes the agent from.
-    fn revision(&self, tenant: &str) -> Result<impl Hash, BoxError> {
-        let token = self.upstream.as_ref().map(|_| self.upstream_token(tenant)).transpose()?;
+    fn revision(&self, name: &str) -> Result<impl Hash, BoxError> {
+        let token = self.upstream.as_ref().map(|_| self.upstream_token(name)).transpose()?;
         Ok((
             (&self.exec, &self.output_type, &self.exec_json),
             (&self.worker, self.worker_processes, &self.allow_worker),
@@ -197,16 +197,16 @@ impl AgentSettings {
         }
     }
 
-    fn upstream_token(&self, tenant: &str) -> Result<Option<String>, BoxError> {
+    fn upstream_token(&self, name: &str) -> Result<Option<String>, BoxError> {
         Ok(match &self.upstream_token_file {
             Some(file) => Some(read_text(file)?),
-            None => std::env::var(token_variable(tenant)).ok(),
+            None => std::env::var(token_variable(name)).ok(),
         })
     }
 
-    fn upstream(&self, url: &str, tenant: &str) -> Result<Upstream, BoxError> {
-        let token = self.upstream_token(tenant)?;
-        let variable = token_variable(tenant);
+    fn upstream(&self, url: &str, name: &str) -> Result<Upstream, BoxError> {
+        let token = self.upstream_token(name)?;
+        let variable = token_variable(name);
         let mut origins = self.upstream_allow_origin.iter();
         let upstream =
             origins.try_fold(Upstream::new(url)?, |it, origin| it.allow_origin(origin))?;
@@ -248,8 +248,8 @@ impl AgentSettings {
 }
 
 /// A named agent has its own variable, so that one upstream never gets another's token.
-fn token_variable(tenant: &str) -> String {
-    match tenant.to_uppercase().replace(['-', '.'], "_").as_str() {
+fn token_variable(name: &str) -> String {
+    match name.to_uppercase().replace(['-', '.'], "_").as_str() {
         "" => "A2AD_UPSTREAM_TOKEN".into(),
         name => format!("A2AD_AGENTS_{name}_UPSTREAM_TOKEN"),
     }

@@ -47,9 +47,15 @@ fn remove_unchecked(json: &mut Json) {
                 let name = name.replace('_', "");
                 !NOT_CHECKED.iter().any(|it| it.eq_ignore_ascii_case(&name))
             });
-            fields.values_mut().for_each(remove_unchecked);
+            for value in fields.values_mut() {
+                remove_unchecked(value);
+            }
         }
-        Json::Array(items) => items.iter_mut().for_each(remove_unchecked),
+        Json::Array(items) => {
+            for item in items {
+                remove_unchecked(item);
+            }
+        }
         _ => {}
     }
 }

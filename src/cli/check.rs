@@ -28,7 +28,10 @@ pub(super) fn run(config: &Config, connect: bool) -> Result<(), BoxError> {
     let named = config.named.iter().map(|(name, agent)| (name.as_str(), agent));
     for (name, agent) in [("", &config.settings.agent)].into_iter().chain(named) {
         let Some(upstream) = agent.as_upstream(name)? else { continue };
-        let report = runtime.block_on(upstream.describe()).inspect_err(|_| failures += 1);
+        let report = runtime.block_on(upstream.describe());
+        if report.is_err() {
+            failures += 1;
+        }
         let agent = if name.is_empty() {
             "The default agent".into()
         } else {

@@ -14,14 +14,14 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue, ValueDeserializer};
 
 use super::agent::{AgentSettings, KINDS};
-use super::settings::Settings;
+use super::settings::ServerSettings;
 use super::values::read_text;
 
 /// The command-line words of each flag that is set, by its name.
 pub(super) type Values = BTreeMap<String, Vec<OsString>>;
 
 pub(super) struct Config {
-    pub(super) settings: Settings,
+    pub(super) settings: ServerSettings,
     pub(super) named: BTreeMap<String, AgentSettings>,
     /// One of the default agent's settings that was given, if any was.
     for_default: Option<String>,
@@ -72,7 +72,7 @@ impl Config {
             }
         }
         let skills = skills(&mut table)?;
-        let (mut settings, values): (Settings, _) = read(table, given)?;
+        let (mut settings, values): (ServerSettings, _) = read(table, given)?;
         let flags = AgentSettings::augment_args(Command::new("agent"));
         let (mut of_agent, server_values): (Values, _) = values
             .into_iter()
@@ -142,7 +142,7 @@ fn subtable<'a>(value: Spanned<DeValue<'a>>, name: &str) -> Result<DeTable<'a>, 
 
 /// TOML puts a line that is added at the end of a file into the last table.
 fn refuse_server_settings(table: &DeTable<'_>) -> Result<(), Flaw> {
-    let all = Settings::augment_args(Command::new("a2ad"));
+    let all = ServerSettings::augment_args(Command::new("a2ad"));
     let of_agent = AgentSettings::augment_args(Command::new("agent"));
     for (key, _) in table {
         let name = key.get_ref().replace('_', "-");
@@ -248,9 +248,8 @@ fn words(flag: &Arg, value: &DeValue<'_>) -> Result<Vec<OsString>, String> {
     };
     let takes_bool = flag.get_value_names().is_some_and(|names| names == ["BOOL"]);
     match (flag.get_action(), value) {
-        (ArgAction::SetTrue, DeValue::Boolean(on)) => {
-            Ok(on.then(|| format!("--{name}").into()).into_iter().collect())
-        }
+        (ArgAction::SetTrue, DeValue::Boolean(true)) => Ok(vec![format!("--{name}").into()]),
+        (ArgAction::SetTrue, DeValue::Boolean(false)) => Ok(Vec::new()),
         (_, DeValue::Boolean(on)) if takes_bool => Ok(vec![format!("--{name}={on}").into()]),
         (action, _) if takes_bool || matches!(action, ArgAction::SetTrue) => {
             Err("must be true or false".into())
@@ -273,9 +272,8 @@ fn overrides<'a>(
         let source =
             given.value_source(id).filter(|source| *source != ValueSource::DefaultValue)?;
         let words = match flag.get_action() {
-            ArgAction::SetTrue => {
-                given.get_flag(id).then(|| format!("--{name}").into()).into_iter().collect()
-            }
+            ArgAction::SetTrue if given.get_flag(id) => vec![format!("--{name}").into()],
+            ArgAction::SetTrue => Vec::new(),
             _ => given
                 .get_raw(id)?
                 .map(|value| [format!("--{name}=").as_ref(), value].into_iter().collect())

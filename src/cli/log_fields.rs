@@ -13,7 +13,8 @@ pub(super) struct QuickFields;
 
 impl<'a> FormatFields<'a> for QuickFields {
     fn format_fields<R: RecordFields>(&self, mut writer: Writer<'a>, fields: R) -> fmt::Result {
-        let mut plain = PlainText((!writer.has_ansi_escapes()).then(|| String::with_capacity(128)));
+        let text = if writer.has_ansi_escapes() { None } else { Some(String::with_capacity(128)) };
+        let mut plain = PlainText(text);
         fields.record(&mut plain);
         match plain.0 {
             Some(text) => writer.write_str(text.trim_end()),

@@ -26,7 +26,7 @@ use a2ad::BoxError;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use config::Config;
-use settings::Settings;
+use settings::ServerSettings;
 use store::StoreChoice;
 
 const PROTO_FILES: [(&str, &str); 6] = [
@@ -52,14 +52,14 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve agents over gRPC, JSON-RPC and REST
-    Serve(Box<Settings>),
+    Serve(Box<ServerSettings>),
     /// Check the settings that `serve` would use, without serving
     Check {
         /// Also read each upstream's card, and say how it would be called
         #[arg(long)]
         connect: bool,
         #[command(flatten)]
-        settings: Box<Settings>,
+        settings: Box<ServerSettings>,
     },
     #[command(flatten)]
     Admin(admin::Command),

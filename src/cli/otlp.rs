@@ -52,7 +52,7 @@ impl Exporter {
             Some((scheme, _)) => scheme == "https",
             None => is_grpc && lowercase("INSECURE").as_deref() != Some("true"),
         });
-        let tls = uses_tls.then(tls_from_env).transpose()?;
+        let tls = if uses_tls { Some(tls_from_env()?) } else { None };
         let timeout = setting("TIMEOUT").and_then(|milliseconds| milliseconds.parse().ok());
         let timeout = match timeout {
             None => OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT,
@@ -84,10 +84,13 @@ impl Exporter {
 
 impl SpanExporter for Exporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
-        self.0.export(batch).await.inspect_err(|error| match error {
-            OTelSdkError::InternalFailure(cause) => warn(cause),
-            other => warn(&other.to_string()),
-        })
+        let exported = self.0.export(batch).await;
+        match &exported {
+            Ok(()) => {}
+            Err(OTelSdkError::InternalFailure(cause)) => warn(cause),
+            Err(other) => warn(&other.to_string()),
+        }
+        exported
     }
 
     fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
@@ -137,8 +140,11 @@ impl Client {
 impl HttpClient for Client {
     async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         let sent = self.0.send_bytes(request).await;
-        // The outermost error only quotes the URL, which may hold a secret.
-        sent.inspect_err(|error| warn(&error_line(error.source().unwrap_or(&**error))))
+        if let Err(error) = &sent {
+            // The outermost error only quotes the URL, which may hold a secret.
+            warn(&error_line(error.source().unwrap_or(&**error)));
+        }
+        sent
     }
 }
 

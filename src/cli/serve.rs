@@ -89,8 +89,8 @@ fn greeting(
     };
     let host = reachable(address);
     let scheme = if config.settings.security.tls_cert.is_some() { "https" } else { "http" };
-    let tenant = config.named.keys().next().filter(|_| !config.has_default_agent());
-    let prefix = tenant.map(|name| format!("/{name}")).unwrap_or_default();
+    let agent = config.named.keys().next().filter(|_| !config.has_default_agent());
+    let prefix = agent.map(|name| format!("/{name}")).unwrap_or_default();
     let credentials = match config.settings.security.takes_tokens() {
         true => r#" -H "Authorization: Bearer $TOKEN""#,
         false => "",

@@ -12,7 +12,7 @@ use super::agent::{AgentSettings, callers};
 use super::values::{address, duration, size};
 
 #[derive(Args)]
-pub(super) struct Settings {
+pub(super) struct ServerSettings {
     /// A TOML file of settings and agents; flags and variables win over it
     #[arg(long, value_name = "FILE")]
     pub(super) config: Option<PathBuf>,
@@ -180,7 +180,7 @@ macro_rules! pass {
 }
 pub(super) use pass;
 
-impl Settings {
+impl ServerSettings {
     pub(super) fn apply(&self, mut builder: Builder) -> Result<Builder, BoxError> {
         builder = builder.storage(self.store.parse()?);
         builder = match (self.dedupe, self.dedupe_window) {

@@ -18,7 +18,7 @@ use tracing_subscriber::{EnvFilter, fmt};
 
 use super::log_fields::QuickFields;
 use super::otlp;
-use super::settings::{LogFormat, Settings};
+use super::settings::{LogFormat, ServerSettings};
 
 const SECONDS: [f64; 12] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0, 30.0, 300.0];
@@ -27,7 +27,7 @@ const BATCH_SIZES: [f64; 6] = [1.0, 4.0, 16.0, 64.0, 256.0, 1024.0];
 pub(super) struct Telemetry(Option<SdkTracerProvider>);
 
 impl Telemetry {
-    pub(super) fn start(settings: &Settings) -> Result<Self, BoxError> {
+    pub(super) fn start(settings: &ServerSettings) -> Result<Self, BoxError> {
         let log = fmt::layer().with_writer(io::stderr).with_target(false);
         let log = match settings.log_format {
             LogFormat::Text => {

@@ -3,7 +3,7 @@
 use a2ad::BoxError;
 use clap::{Args, Command};
 
-use super::settings::Settings;
+use super::settings::ServerSettings;
 
 /// What follows `A2AD_` in the variables of commands, workers and upstreams.
 const OTHER_NAMES: [&str; 7] =
@@ -18,7 +18,7 @@ pub(super) fn of_flag(flag: &str) -> String {
 /// Refuses a variable that is nearly a setting's. Any other that a2ad does not know may be someone
 /// else's, so this returns a warning for it.
 pub(super) fn check() -> Result<Vec<String>, BoxError> {
-    let flags = Settings::augment_args(Command::new("a2ad"));
+    let flags = ServerSettings::augment_args(Command::new("a2ad"));
     let names = flags.get_arguments().filter_map(|flag| flag.get_long());
     let settings: Vec<_> = names.chain(["upstream-token"]).map(of_flag).collect();
     let mut warnings = Vec::new();

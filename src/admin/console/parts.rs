@@ -67,7 +67,7 @@ fn part(part: &Part, link: &str, left: &mut usize) -> Markup {
                 span .id .whole { (start) @if start.len() < url.len() { "…" } }
             },
             Some(Content::Data(data)) => {
-                @let json = (data.encoded_len() <= DATA_BYTES).then(|| format!("{:#}", data.to_json()));
+                @let json = if data.encoded_len() <= DATA_BYTES { Some(format!("{:#}", data.to_json())) } else { None };
                 @if let Some(json) = json.filter(|json| cost(json) <= *left) {
                     div .code { (&json[..spend(json.chars(), left)]) }
                 } @else {

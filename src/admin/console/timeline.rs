@@ -143,7 +143,9 @@ impl<'a> Batch<'a> {
         }
         match event.update.as_ref().and_then(|update| update.payload.as_ref()) {
             Some(Payload::Task(task)) => {
-                task.artifacts.iter().for_each(|artifact| self.add_chunk(artifact, false));
+                for artifact in &task.artifacts {
+                    self.add_chunk(artifact, false);
+                }
             }
             Some(Payload::ArtifactUpdate(update)) => {
                 if let Some(artifact) = &update.artifact {

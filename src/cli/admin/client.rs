@@ -114,7 +114,8 @@ fn origin(address: &str) -> Option<String> {
             format!("http://127.0.0.1:{}", port.parse::<u16>().ok()?)
         }
         _ if address.contains("://") => address.into(),
-        _ => address.contains(':').then(|| format!("http://{address}"))?,
+        _ if address.contains(':') => format!("http://{address}"),
+        _ => return None,
     };
     let url = Url::parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?;
     Some(url.origin().ascii_serialization())

@@ -60,7 +60,9 @@ impl Filter {
             let page = client.service().list_tasks(request).await?.into_inner();
             let length = page.tasks.len();
             total += length;
-            page.tasks.into_iter().for_each(&mut found);
+            for task in page.tasks {
+                found(task);
+            }
             Ok((length, page.next_page_token))
         });
         let token = pages.await?;

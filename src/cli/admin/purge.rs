@@ -68,14 +68,14 @@ impl Command {
 
 /// The counts as a phrase, unless all are zero.
 fn counts(erased: &PurgeResponse) -> Option<String> {
-    let is_any = [erased.tasks, erased.memories, erased.webhooks, erased.dedupe_records] != [0; 4];
-    is_any.then(|| {
-        format!(
-            "{}, {}, {} and {}",
-            count(erased.tasks, "task"),
-            count(erased.memories, "memory record"),
-            count(erased.webhooks, "webhook"),
-            count(erased.dedupe_records, "deduplication record"),
-        )
-    })
+    if [erased.tasks, erased.memories, erased.webhooks, erased.dedupe_records] == [0; 4] {
+        return None;
+    }
+    Some(format!(
+        "{}, {}, {} and {}",
+        count(erased.tasks, "task"),
+        count(erased.memories, "memory record"),
+        count(erased.webhooks, "webhook"),
+        count(erased.dedupe_records, "deduplication record"),
+    ))
 }

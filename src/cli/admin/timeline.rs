@@ -58,7 +58,9 @@ impl Timeline {
             Some(Payload::Task(task)) => {
                 lines.extend(task.history.iter().map(message_line));
                 lines += &self.add_status(task.status.unwrap_or_default(), None);
-                task.artifacts.into_iter().for_each(|artifact| self.add_chunk(artifact, false));
+                for artifact in task.artifacts {
+                    self.add_chunk(artifact, false);
+                }
             }
             Some(Payload::StatusUpdate(update)) => {
                 let call = update.metadata.as_ref().and_then(call);
