@@ -40,6 +40,7 @@ mod transport;
 
 pub use auth::Auth;
 pub use error::{BoxError, SetupError};
+pub use proto::json_text::JsonText;
 pub use protocols::GrpcService;
 #[cfg(feature = "jwt")]
 pub use protocols::SigningKey;

@@ -4,9 +4,8 @@ use std::collections::{HashMap, VecDeque};
 
 use crate::proto::part::Content;
 use crate::proto::stream_response::Payload;
-use crate::proto::{
-    Artifact, Part, Task, TaskArtifactUpdateEvent, TaskStatus, TaskStatusUpdateEvent,
-};
+use crate::proto::{Artifact, Part, Task, TaskStatus, TaskStatusUpdateEvent};
+use crate::task::chunks::{self, joinable};
 
 /// Returns the updates that turn `ours` into `theirs`. Artifacts come first, so that a final status
 /// is the last update. They are split into chunks of at most about `chunk_bytes`.
@@ -16,19 +15,14 @@ pub(super) fn missing(ours: &Task, theirs: Task, chunk_bytes: usize) -> Vec<Payl
         ours.artifacts.iter().map(|artifact| (&artifact.artifact_id, artifact)).collect();
     let mut updates = Vec::new();
     for mut artifact in theirs.artifacts {
-        let mut append = match known.get(&artifact.artifact_id) {
+        let appends = match known.get(&artifact.artifact_id) {
             Some(known) if **known == artifact => continue,
             Some(known) => cut_known(&mut artifact, known),
             None => false,
         };
-        let mut chunks = split(std::mem::take(&mut artifact.parts), chunk_bytes).into_iter();
-        while let Some(parts) = chunks.next() {
-            updates.push(Payload::ArtifactUpdate(TaskArtifactUpdateEvent {
-                artifact: Some(Artifact { parts, ..artifact.clone() }),
-                append: std::mem::replace(&mut append, true),
-                last_chunk: last_chunk && chunks.len() == 0,
-                ..Default::default()
-            }));
+        for mut update in chunks::updates(artifact, chunk_bytes, last_chunk) {
+            update.append |= appends;
+            updates.push(Payload::ArtifactUpdate(update));
         }
     }
 
@@ -50,59 +44,6 @@ pub(super) fn missing(ours: &Task, theirs: Task, chunk_bytes: usize) -> Vec<Payl
         }));
     }
     updates
-}
-
-fn split(parts: Vec<Part>, chunk_bytes: usize) -> Vec<Vec<Part>> {
-    let mut chunks = Vec::<Vec<Part>>::new();
-    let mut bytes = 0;
-    for part in parts.into_iter().flat_map(|part| pieces(part, chunk_bytes)) {
-        let size = prost::encoding::message::encoded_len(1, &part);
-        bytes += size;
-        match chunks.last_mut() {
-            Some(chunk) if bytes <= chunk_bytes => chunk.push(part),
-            _ => {
-                chunks.push(vec![part]);
-                bytes = size;
-            }
-        }
-    }
-    chunks
-}
-
-/// Cuts a long text or named file into parts that read back as one once they are appended.
-fn pieces(mut part: Part, most: usize) -> Vec<Part> {
-    if joinable(&part).is_none_or(|content| content.len() <= most) {
-        return vec![part];
-    }
-    // A character has up to four bytes.
-    let most = most.max(4);
-    let content = part.content.take();
-    let piece = |content| Part { content: Some(content), ..part.clone() };
-    let mut pieces = Vec::new();
-    match content {
-        Some(Content::Text(text)) => {
-            let mut rest = &*text;
-            while let Some((start, end)) = (1..=most).rev().find_map(|at| rest.split_at_checked(at))
-            {
-                pieces.push(piece(Content::Text(start.into())));
-                rest = end;
-            }
-        }
-        Some(Content::Raw(bytes)) => {
-            pieces.extend(bytes.chunks(most).map(|it| piece(Content::Raw(bytes.slice_ref(it)))));
-        }
-        _ => {}
-    }
-    pieces
-}
-
-/// The content of a text or a named file, which a server may join with the part before it.
-fn joinable(part: &Part) -> Option<&[u8]> {
-    match part.content.as_ref()? {
-        Content::Text(text) => Some(text.as_bytes()),
-        Content::Raw(bytes) if !part.filename.is_empty() => Some(bytes),
-        _ => None,
-    }
 }
 
 /// If `artifact` is `known` with more appended, removes what is known and returns true. Either of

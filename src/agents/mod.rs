@@ -1,5 +1,4 @@
-//! The agents that ship with a2ad. They drive their tasks through the agent API, which has a few
-//! crate-private methods for them.
+//! The agents that ship with a2ad. They drive their tasks through the public agent API.
 
 mod demo;
 mod diff;
@@ -8,7 +7,9 @@ mod process_group;
 mod process_log;
 mod program;
 mod prose;
+mod reports;
 mod sailboat;
+mod stop;
 #[cfg(feature = "upstream")]
 mod upstream;
 mod workers;

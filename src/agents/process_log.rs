@@ -35,7 +35,7 @@ const fn quota(per_second: u32, burst: u32) -> Quota {
 pub(super) async fn for_each_line(
     output: impl AsyncRead + Unpin,
     log: impl Fn(&str),
-    keep: impl Fn(&[u8]),
+    mut keep: impl FnMut(&[u8]),
 ) {
     let mut output = BufReader::with_capacity(READ_BYTES, output);
     let mut line = Vec::new();

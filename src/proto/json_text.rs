@@ -6,16 +6,18 @@ use serde::de::{DeserializeOwned, Error as _, IgnoredAny};
 use serde_json::{Deserializer, Value as Json};
 
 /// JSON that is kept as it was written, so that its keys keep their order and its numbers their digits.
+///
+/// An agent that only passes a checkpoint or a memory on can use this, and need not parse either.
 #[derive(Debug)]
-pub(crate) struct JsonText {
+pub struct JsonText {
     text: String,
     /// The text is parsed only for an agent in Rust. This is boxed, since every turn has room for one.
     value: OnceLock<Box<Json>>,
 }
 
 impl JsonText {
-    /// Takes text from an agent, if it can be read back.
-    pub(crate) fn new(text: String) -> serde_json::Result<Self> {
+    /// Takes text that is one JSON value, nested at most 127 levels deep.
+    pub fn new(text: String) -> serde_json::Result<Self> {
         Self::checked_as::<Json>(text)
     }
 
@@ -46,7 +48,8 @@ impl JsonText {
         }
     }
 
-    pub(crate) fn as_str(&self) -> &str {
+    /// The text as it was written.
+    pub fn as_str(&self) -> &str {
         &self.text
     }
 

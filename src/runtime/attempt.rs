@@ -57,7 +57,6 @@ pub(super) struct PriorState {
     pub(super) checkpoint: Option<JsonText>,
     pub(super) woken_by: Option<WokenBy>,
     pub(super) waits: WaitState,
-    pub(super) first_artifact_id: Option<String>,
     /// The memory of the task, and of a request that was read from the store.
     pub(super) reserved: Option<Reservation>,
 }
@@ -93,6 +92,7 @@ impl Attempt {
             attempt: attempt.clone(),
             prior,
             trace,
+            extensions: None,
             staged: Default::default(),
             unfinished_files: Default::default(),
         };

@@ -239,11 +239,10 @@ impl TurnDriver {
             }
         };
         let task = Some(Box::new(task));
-        let first_artifact_id = artifact_ids.first().cloned();
         writer.add_artifact_ids(artifact_ids.into_iter());
         let reserved = Some(reserved);
         let woken_by = waits.woken_by.filter(|_| request.wakes > 0);
-        Ok((request, PriorState { task, checkpoint, woken_by, waits, first_artifact_id, reserved }))
+        Ok((request, PriorState { task, checkpoint, woken_by, waits, reserved }))
     }
 
     /// Retries a call to the store through an outage or a lack of memory, so that neither costs an

@@ -8,6 +8,7 @@ mod children;
 mod clock;
 mod damage_handler;
 mod driver;
+mod dyn_agent;
 mod end;
 mod intake;
 mod lease;
@@ -20,6 +21,7 @@ mod sweeper;
 #[cfg(test)]
 mod tests;
 mod verify;
+pub(crate) mod worker_slots;
 
 pub use api::{
     Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome, Stopped,
@@ -27,11 +29,11 @@ pub use api::{
 };
 
 pub(crate) use agents::*;
-pub(crate) use api::DynAgent;
 pub(crate) use attempt::GRACE;
 pub(crate) use change_poller::ChangePoller;
 pub(crate) use clock::clock;
 pub(crate) use damage_handler::DamageHandler;
+pub(crate) use dyn_agent::DynAgent;
 pub(crate) use end::cancel;
 #[cfg(feature = "admin")]
 pub(crate) use end::stop_for_purge;

@@ -4,6 +4,7 @@
 mod answer_id;
 mod calls;
 pub(crate) mod check;
+pub(crate) mod chunks;
 mod event;
 mod index;
 mod inline;

@@ -46,15 +46,6 @@ impl Wait {
     pub fn at_most(self, time: Duration) -> Self {
         Self { time: Some(time), ..self }
     }
-
-    /// Reads a wait as programs and workers give it. A time in the past counts as no time at all.
-    pub(crate) fn parse(children: AwaitedChildren, seconds: Option<f64>) -> Result<Self, String> {
-        if seconds.map_or(children == AwaitedChildren::None, f64::is_nan) {
-            return Err("it needs children, a number of seconds, or both".into());
-        }
-        let time = |it: f64| Duration::try_from_secs_f64(it.max(0.0)).unwrap_or(Duration::MAX);
-        Ok(Self { children, time: seconds.map(time) })
-    }
 }
 
 /// What ended a task's last wait.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use a2ad::agents::Demo;
 use a2ad::proto::*;
-use a2ad::{AgentConfig, AgentResult, Turn};
+use a2ad::{AgentConfig, AgentResult, JsonText, Turn};
 use serde_json::json;
 use tokio::sync::{Notify, mpsc};
 use tonic::Code;
@@ -255,4 +255,64 @@ async fn the_service_mounts_in_the_users_own_tonic_server() {
     let events = client.subscribe(&task.id).await.unwrap();
     a2a.shutdown().await;
     assert_eq!(events.try_rest().await.unwrap_err().code, Code::Unavailable);
+}
+
+#[tokio::test]
+async fn a_checkpoint_and_a_memory_pass_through_as_text() {
+    const TEXT: &str = r#"{"b": 1.50, "a": 18446744073709551615}"#;
+    async fn agent(turn: Turn) -> AgentResult {
+        if turn.text() == "list" {
+            turn.remember_text(JsonText::new("[1]".into())?);
+            return Ok(turn.reply("unseen"));
+        }
+        if let Some(checkpoint) = turn.checkpoint_text() {
+            let memory = turn.memory_text().await?.ok_or("no memory")?;
+            let reply = format!("{} {}", checkpoint.as_str(), memory.as_str());
+            return Ok(turn.reply(reply));
+        }
+        let task = turn.accept();
+        task.checkpoint_text_next(JsonText::new(TEXT.into())?);
+        task.flush().await?;
+        let saved = task.checkpoint_text_of(task.task_id()).await?.ok_or("not on disk")?;
+        task.remember_text(saved);
+        Ok(task.input_required("More?"))
+    }
+    let (_server, client) = Embedded::of(agent).await;
+    let asked = client.run("go").await;
+    assert_eq!(said(&client.run(answer_to(&asked, "yes")).await), format!("{TEXT} {TEXT}"));
+    assert_has(&said(&client.run("list").await), "memory: must be an object");
+}
+
+#[tokio::test]
+async fn an_agent_refuses_a_message_and_takes_back_what_it_wrote_for_an_answer() {
+    async fn agent(turn: Turn) -> AgentResult {
+        if turn.text() == "nonsense" {
+            assert!(!turn.has_task());
+            return Ok(turn.refuse(-32602, "Say more."));
+        }
+        let task = turn.accept();
+        task.update_artifact(chunk("draft", &task.text(), ("x", 1), true)).await?;
+        if task.message_position() == 0 {
+            return Ok(task.input_required("Which city?"));
+        }
+        if task.text() == "fatal" {
+            return Ok(task.fail_with_error(-32004, "Never."));
+        }
+        let note = task.add_artifact(Artifact::new("note", "unwanted")).await?;
+        assert_eq!(task.written_artifact_ids().await?, ["draft", &note]);
+        task.undo_artifacts().await?;
+        Ok(task.into_turn().refuse(-32602, "No such city."))
+    }
+    let (_server, client) = Embedded::of(agent).await;
+    assert_eq!(client.send("nonsense").await.unwrap_err().code, Code::InvalidArgument);
+
+    let asked = client.run("go").await;
+    let refusal = client.send(answer_to(&asked, "Atlantis")).await.unwrap_err();
+    assert_eq!((refusal.code, &*refusal.message), (Code::InvalidArgument, "No such city."));
+    let task = client.get(&asked.id).await.unwrap();
+    assert_eq!((task.state(), &task.artifacts), (TaskState::InputRequired, &asked.artifacts));
+
+    let refusal = client.send(answer_to(&asked, "fatal")).await.unwrap_err();
+    assert_eq!(refusal.reason, "UNSUPPORTED_OPERATION");
+    assert_eq!(client.get(&asked.id).await.unwrap().state(), TaskState::Failed);
 }

@@ -1,15 +1,14 @@
-//! One line of a JSON program's output.
+//! Decodes one line of a JSON program's output into a report.
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
-use crate::agents::forwarder::{Command, check_event, check_weight};
+use crate::agents::reports::{Action, Report, TurnEnd, check_event, check_wait, check_weight};
 use crate::proto::lossless::{self, ParseError};
-use crate::proto::stream_response::Payload;
-use crate::proto::{JsonText, Message, StreamResponse, json};
-use crate::task::{AwaitedChildren, Weight, check};
-use crate::{Call, Wait};
+use crate::proto::{Message, StreamResponse, json};
+use crate::task::{Weight, check};
+use crate::{Call, JsonText, Wait};
 
 const ONE_ACTION: &str = "it needs one of message, statusUpdate, artifactUpdate, task, call, answer and wait, \
                           or a checkpoint or memory alone";
@@ -18,10 +17,7 @@ const EVENT_KEYS: [&str; 6] =
     ["message", "statusUpdate", "artifactUpdate", "task", "status_update", "artifact_update"];
 
 pub(super) struct Line {
-    pub(super) event: Option<Payload>,
-    pub(super) command: Option<Command>,
-    pub(super) checkpoint: Option<JsonText>,
-    pub(super) memory: Option<JsonText>,
+    pub(super) report: Report,
     /// A key beside the event that has no effect.
     pub(super) ignored_key: Option<String>,
 }
@@ -48,20 +44,21 @@ impl Line {
             memory.map(JsonText::object).transpose().map_err(|_| "memory: must be an object")?;
         let command = take_command(|key| fields.remove(key))?;
         let ignored_key = fields.keys().find(|key| !EVENT_KEYS.contains(&key.as_str())).cloned();
-        let mut event =
-            json::read::<StreamResponse>(line).map_err(|mismatch| mismatch.to_string())?.payload;
-        match &mut event {
-            Some(_) if command.is_some() => return Err(ONE_ACTION.into()),
-            Some(event) => check_event(event)?,
+        let event = json::read::<StreamResponse>(line).map_err(|mismatch| mismatch.to_string())?;
+        let action = match (event.payload, command) {
+            (Some(mut event), None) => {
+                check_event(&mut event)?;
+                Some(Action::Event(event))
+            }
+            (Some(_), Some(_)) => return Err(ONE_ACTION.into()),
             // A misspelt event beside a checkpoint would otherwise be dropped.
-            None if ignored_key.is_some()
-                || (command.is_none() && checkpoint.is_none() && memory.is_none()) =>
-            {
+            (None, _) if ignored_key.is_some() => return Err(ONE_ACTION.into()),
+            (None, None) if checkpoint.is_none() && memory.is_none() => {
                 return Err(ONE_ACTION.into());
             }
-            None => {}
-        }
-        Ok(Self { event, command, checkpoint, memory, ignored_key })
+            (None, command) => command,
+        };
+        Ok(Self { report: Report { action, checkpoint, memory }, ignored_key })
     }
 }
 
@@ -88,28 +85,28 @@ struct WaitLine {
     seconds: Option<f64>,
 }
 
-fn take_command(mut take: impl FnMut(&str) -> Option<Json>) -> Result<Option<Command>, String> {
+fn take_command(mut take: impl FnMut(&str) -> Option<Json>) -> Result<Option<Action>, String> {
     Ok(Some(match (take("call"), take("answer"), take("wait")) {
         (None, None, None) => return Ok(None),
         (Some(call), None, None) => {
             let CallLine { key, agent, message, detached } = read("call", call)?;
-            let message = read_message("call", message)?;
-            let detached = detached == Some(true);
-            Command::Call(Call { key, agent, message, detached }.into())
+            let call = Call::new(key, agent, read_message("call", message)?);
+            Action::Call(Box::new(if detached == Some(true) { call.detached() } else { call }))
         }
         (None, Some(answer), None) => {
             let AnswerLine { key, message } = read("answer", answer)?;
-            Command::Answer(key, read_message("answer", message)?.into())
+            Action::AnswerChild { key, message: read_message("answer", message)?.into() }
         }
         (None, None, Some(wait)) => {
             let WaitLine { children, seconds } = read("wait", wait)?;
-            let children = match children.as_deref() {
-                None => AwaitedChildren::None,
-                Some("any") => AwaitedChildren::Any,
-                Some("all") => AwaitedChildren::All,
+            let for_children = match children.as_deref() {
+                None => None,
+                Some("any") => Some(Wait::any_child()),
+                Some("all") => Some(Wait::all_children()),
                 Some(_) => return Err(r#"wait.children: must be "all" or "any""#.into()),
             };
-            Command::Wait(Wait::parse(children, seconds).map_err(|it| format!("wait: {it}"))?)
+            let wait = check_wait(for_children, seconds).map_err(|it| format!("wait: {it}"))?;
+            Action::End(TurnEnd::Wait(wait))
         }
         _ => return Err(ONE_ACTION.into()),
     }))

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use prost::Message as _;
 use tokio::time::timeout;
 
@@ -18,6 +18,9 @@ const LOOKAHEAD: Duration = Duration::from_millis(5);
 /// How long the end of the text is held for the exit status, which says whether the text is whole.
 const EXIT_WAIT: Duration = Duration::from_secs(1);
 
+/// The name of the artifact.
+const NAME: &str = "output";
+
 const NOT_TEXT: &str = "The program printed bytes that are not UTF-8 text. \
                         To serve its output as a file, set --output-type.";
 
@@ -30,8 +33,8 @@ const FILE_CHUNK_BYTES: usize = 512 << 10;
 const EVENT_OVERHEAD: usize = 32;
 
 pub(super) async fn run(command: &str, file_type: Option<&str>, task: TaskHandle) -> AgentResult {
+    let mut output = Output::new(&task).await?;
     let mut process = Process::spawn(command, &task, content(task.message())).await?;
-    let mut output = Output::new(&task);
     let work = async {
         match file_type {
             Some(media_type) => output.stream_file(&mut process, media_type).await,
@@ -73,9 +76,13 @@ struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    fn new(task: &'a TaskHandle) -> Self {
-        let earlier = task.first_artifact_id().map(String::from);
-        Self { task, stale: earlier.is_some(), id: earlier.unwrap_or_else(new_id), begun: false }
+    async fn new(task: &'a TaskHandle) -> Result<Self, BoxError> {
+        let earlier = match task.task() {
+            Some(_) => task.written_artifact_ids().await?.into_iter().next(),
+            None => None,
+        };
+        let stale = earlier.is_some();
+        Ok(Self { task, id: earlier.unwrap_or_else(new_id), begun: false, stale })
     }
 
     /// Sends stdout as text, and returns why the program did not succeed, unless it did.
@@ -129,18 +136,27 @@ impl<'a> Output<'a> {
         media_type: &str,
     ) -> Result<Option<Failure>, BoxError> {
         let filename = format!("output.{}", extension(media_type));
-        let mut file = self.task.stream_file(filename, media_type).with_id(&self.id);
-        file.empty.name = "output".into();
-        let whole =
-            self.task.size_limit().saturating_sub(file.empty.encoded_len() + EVENT_OVERHEAD);
-        while process.output.len() <= whole {
-            if !process.read().await? {
-                let failure = process.failure().await?;
-                if !process.output.is_empty() || self.stale {
-                    file.send(process.output.split().freeze(), failure.is_none()).await?;
-                }
-                return Ok(failure);
+        let whole = |bytes: Bytes| {
+            let part = Part::raw(bytes).with_filename(&filename).with_media_type(media_type);
+            Artifact { artifact_id: self.id.clone(), ..Artifact::new(NAME, part) }
+        };
+        let overhead = whole(Bytes::new()).encoded_len() + EVENT_OVERHEAD;
+        let most_in_one_event = self.task.size_limit().saturating_sub(overhead);
+        let mut file =
+            self.task.stream_file(&filename, media_type).with_id(&self.id).with_name(NAME);
+        while process.output.len() <= most_in_one_event {
+            if process.read().await? {
+                continue;
             }
+            let failure = process.failure().await?;
+            let bytes = process.output.split().freeze();
+            match (&failure, bytes.is_empty()) {
+                (_, true) if !self.stale => {}
+                (None, _) => drop(self.task.add_artifact(whole(bytes)).await?),
+                (Some(_), true) => self.task.undo_artifacts().await?,
+                (Some(_), false) => file.write(bytes).await?,
+            }
+            return Ok(failure);
         }
         loop {
             file.write(std::mem::take(&mut process.output)).await?;
@@ -158,8 +174,7 @@ impl<'a> Output<'a> {
     }
 
     async fn send(&mut self, part: Part, last_chunk: bool) -> Result<(), Stopped> {
-        let artifact =
-            Some(Artifact { artifact_id: self.id.clone(), ..Artifact::new("output", part) });
+        let artifact = Some(Artifact { artifact_id: self.id.clone(), ..Artifact::new(NAME, part) });
         let append = std::mem::replace(&mut self.begun, true);
         self.task
             .update_artifact(TaskArtifactUpdateEvent {

@@ -1,11 +1,13 @@
 //! A turn's process group: starting it, reading it, and leaving nothing of it behind.
 
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
 use bytes::BytesMut;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
 use rustix::io::Errno;
 use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -54,7 +56,7 @@ pub(super) struct Process {
     pub(super) output: BytesMut,
     /// When the group gets SIGKILL. It is set once the group has been sent SIGTERM.
     kill_at: Option<Instant>,
-    server_stopping: CancellationToken,
+    server_stopping: Shared<BoxFuture<'static, ()>>,
     stderr_ended: CancellationToken,
     _stderr: AbortOnDropHandle<()>,
     _stdin: AbortOnDropHandle<()>,
@@ -93,7 +95,8 @@ impl Process {
         let feed = async move { drop(stdin.write_all(&input).await) };
         let log = |line: &str| tracing::info!(line, "the program wrote to stderr");
         let stderr_ended = CancellationToken::new();
-        let log = for_each_line(stderr, log, turn.diagnostics());
+        let mut diagnostics = turn.diagnostics();
+        let log = for_each_line(stderr, log, move |bytes| drop(diagnostics.write_all(bytes)));
         let ended = stderr_ended.clone();
         let log = async move {
             log.await;
@@ -105,7 +108,7 @@ impl Process {
             child,
             output: BytesMut::new(),
             kill_at: None,
-            server_stopping: turn.server_stopping(),
+            server_stopping: turn.server_stopping().boxed().shared(),
             stderr_ended,
             _stderr: AbortOnDropHandle::new(tokio::spawn(log.in_current_span())),
             _stdin: AbortOnDropHandle::new(tokio::spawn(feed)),
@@ -152,7 +155,7 @@ impl Process {
         let by_term = exit.signal() == Some(term) || exit.code() == Some(128 + term);
         let wait = if by_term { SIGNAL_WAITS[0] } else { SIGNAL_WAITS[1] };
         let ending = describe(exit);
-        let stopping = self.server_stopping.cancelled();
+        let stopping = self.server_stopping.clone();
         if timeout(wait, stopping).await.is_ok() {
             let reason = format!("The program {ending} while the server was stopping.");
             tracing::warn!(reason, "the program was cut short");

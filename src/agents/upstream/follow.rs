@@ -16,7 +16,7 @@ use crate::agents::forwarder::EventForwarder;
 use crate::basics::backoff::Backoff;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Artifact, Message, Part, Task, TaskState, TaskStatus, TaskStatusUpdateEvent};
-use crate::{AgentResult, BoxError, Stopped, TaskHandle};
+use crate::{AgentResult, BoxError, Stopped, TaskHandle, Turn};
 
 /// The pause between reads grows from the first of these to the second while nothing changes.
 const POLL_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
@@ -138,13 +138,10 @@ impl<'a> RemoteFollower<'a> {
                 .filter(|_| self.answered.still_asks(task.status.as_ref()))
             {
                 Some(UpstreamError::Refused(reason)) => {
-                    return Ok(self
-                        .back_to_question()
-                        .await?
-                        .refuse_answer(INVALID_PARAMS, reason));
+                    return Ok(self.back_to_question().await?.refuse(INVALID_PARAMS, reason));
                 }
                 Some(error) if error.may_be_unavailable() => {
-                    return Ok(self.back_to_question().await?.decline_answer(UNAVAILABLE));
+                    return Ok(self.back_to_question().await?.unavailable(UNAVAILABLE));
                 }
                 _ => {}
             }
@@ -163,12 +160,12 @@ impl<'a> RemoteFollower<'a> {
     }
 
     /// Records that the remote question is still open, since the upstream has not taken the answer.
-    async fn back_to_question(self) -> Result<TaskHandle, BoxError> {
+    async fn back_to_question(self) -> Result<Turn, BoxError> {
         let task = self.forwarder.task;
         if self.saved != self.answered {
             task.save_checkpoint(serde_json::to_value(&self.answered)?).await?;
         }
-        Ok(task)
+        Ok(task.into_turn())
     }
 
     /// The further events of a running task, if the upstream can give them. Otherwise it is polled.
@@ -402,10 +399,12 @@ impl<'a> RemoteFollower<'a> {
         self.ours.apply(update.clone());
         self.last_update = Instant::now();
         self.error_at = None;
-        let changed = (self.remote != self.saved).then(|| self.saved.clone_from(&self.remote));
-        self.forwarder
-            .forward(Some(update), changed.and_then(|()| serde_json::to_value(&self.remote).ok()))
-            .await
+        let mut checkpoint = None;
+        if self.remote != self.saved {
+            self.saved.clone_from(&self.remote);
+            checkpoint = serde_json::to_value(&self.remote).ok().map(Into::into);
+        }
+        self.forwarder.forward(update, checkpoint).await
     }
 }
 

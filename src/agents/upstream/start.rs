@@ -9,6 +9,7 @@ use super::binding::{Events, UpstreamError};
 use super::follow::{self, REPLY_IDLE_LIMIT, RemoteFollower};
 use super::remote::{self, OUTAGE_LIMIT, Remote};
 use super::{Upstream, translate};
+use crate::agents::stop::unless_stopped;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Role, SendMessageRequest, Task, TaskState};
 use crate::{AgentResult, StopReason, Stopped, Turn};
@@ -35,8 +36,7 @@ pub(super) async fn run(upstream: &Upstream, turn: Turn) -> AgentResult {
             // An earlier attempt forwarded the question, so this turn's message is not its answer.
             remote.set_question(None);
         }
-        match turn
-            .unless_stopped(upstream.read_through_outage(&headers, &remote, OUTAGE_LIMIT))
+        match unless_stopped(&turn, upstream.read_through_outage(&headers, &remote, OUTAGE_LIMIT))
             .await?
         {
             // The crash came before the answer to this question was passed on.
@@ -87,7 +87,7 @@ pub(super) async fn run(upstream: &Upstream, turn: Turn) -> AgentResult {
             tracing::warn!(%error, "the upstream's answer was cut off");
             if is_continued {
                 let read = upstream.read_through_outage(&headers, &remote, OUTAGE_LIMIT);
-                let read = turn.unless_stopped(read).await?;
+                let read = unless_stopped(&turn, read).await?;
                 return rejoin(upstream, headers, remote, turn, read).await;
             }
             return Ok(turn.accept().cut_short("The upstream agent's answer was cut off."));
@@ -156,7 +156,7 @@ async fn send_through_outage(
                 if !can_be_sent_again(turn) && began.elapsed() < OUTAGE_LIMIT =>
             {
                 tracing::debug!(cause, "the upstream is unavailable; trying again");
-                turn.unless_stopped(backoff.wait()).await?;
+                unless_stopped(turn, backoff.wait()).await?;
             }
             Err(error) => return Ok(Err(error)),
         }
@@ -178,7 +178,7 @@ async fn send(
             read_opening(connection.binding.send(headers, request, connection.streams()).await?)
                 .await
         });
-        let stopped = match turn.unless_stopped(&mut opening).await {
+        let stopped = match unless_stopped(turn, &mut opening).await {
             Ok(opening) => return opening.map(Ok),
             Err(stopped) => stopped,
         };

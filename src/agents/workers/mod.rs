@@ -1,11 +1,9 @@
 //! An agent whose turns are run by workers: long-lived processes that dial the server.
 
-mod children;
 mod connection;
+mod frames;
 mod local_service;
 mod pool;
-mod query;
-mod rerun;
 mod supervisor;
 mod turn;
 

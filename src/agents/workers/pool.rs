@@ -84,11 +84,6 @@ impl Pool {
         self.state.lock().members.iter().map(status).collect()
     }
 
-    pub(super) fn declares(&self, extension: &str) -> bool {
-        let state = self.state.lock();
-        state.card.capabilities.iter().flat_map(|it| &it.extensions).any(|it| it.uri == extension)
-    }
-
     /// Waits for a worker that is not draining.
     pub(super) async fn any_worker(&self) -> Arc<Worker> {
         loop {

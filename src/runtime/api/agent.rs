@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use serde_json::Value as Json;
 
 use super::Turn;
@@ -81,48 +80,6 @@ where
 {
     fn run(&self, turn: Turn) -> impl Future<Output = AgentResult> + Send {
         self(turn)
-    }
-}
-
-/// [`Agent`] as a trait object.
-pub(crate) trait DynAgent: Send + Sync {
-    fn run(&self, turn: Turn) -> BoxFuture<'_, AgentResult>;
-    fn card(&self) -> BoxFuture<'_, Result<AgentCard, BoxError>>;
-    fn card_max_age(&self) -> Option<Duration>;
-    fn judges_input_modes(&self) -> bool;
-    fn rejoins(&self) -> bool;
-    fn reads_past(&self) -> bool;
-    fn abandon(&self, task: Abandoned) -> BoxFuture<'_, Result<(), BoxError>>;
-}
-
-/// Each call happens inside its future, where a panic can be caught.
-impl<A: Agent> DynAgent for A {
-    fn run(&self, turn: Turn) -> BoxFuture<'_, AgentResult> {
-        Box::pin(async { Agent::run(self, turn).await })
-    }
-
-    fn card(&self) -> BoxFuture<'_, Result<AgentCard, BoxError>> {
-        Box::pin(async { Agent::card(self).await })
-    }
-
-    fn card_max_age(&self) -> Option<Duration> {
-        Agent::card_max_age(self)
-    }
-
-    fn judges_input_modes(&self) -> bool {
-        Agent::judges_input_modes(self)
-    }
-
-    fn rejoins(&self) -> bool {
-        Agent::rejoins(self)
-    }
-
-    fn reads_past(&self) -> bool {
-        Agent::reads_past(self)
-    }
-
-    fn abandon(&self, task: Abandoned) -> BoxFuture<'_, Result<(), BoxError>> {
-        Box::pin(async { Agent::abandon(self, task).await })
     }
 }
 

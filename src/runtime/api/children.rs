@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Ending, Incoming, Outcome, Stopped, TaskHandle};
-use crate::proto::{Message, Task, TaskState};
+use crate::proto::{Message, Task};
 use crate::runtime::Staged;
 use crate::task::{Wait, WokenBy};
 
@@ -11,10 +11,10 @@ use crate::task::{Wait, WokenBy};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Call {
-    pub(crate) key: String,
-    pub(crate) agent: String,
-    pub(crate) message: Message,
-    pub(crate) detached: bool,
+    pub(in crate::runtime) key: String,
+    pub(in crate::runtime) agent: String,
+    pub(in crate::runtime) message: Message,
+    pub(in crate::runtime) detached: bool,
 }
 
 impl Call {
@@ -67,15 +67,6 @@ impl TaskHandle {
         let attempt = self.attempt.clone();
         let key = key.to_owned();
         Box::pin(async move { attempt.await_child(&key).await })
-    }
-
-    /// Whether a child waits for a slot of this task's own agent. It is false while the store is down.
-    pub(crate) async fn has_child_queued_at_own_agent(&self) -> bool {
-        let turn = &self.attempt.turn;
-        let children =
-            turn.replica().reader.store.children(turn.writer.id).await.unwrap_or_default();
-        let mut heads = children.iter().flat_map(|child| &child.head);
-        heads.any(|it| it.scope == turn.writer.scope && it.at.state == TaskState::Submitted)
     }
 
     /// Ends the turn, and parks the task. It stays working for its clients, and holds no slot or memory.

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Stopped, TaskHandle};
+use super::{Incoming, Stopped, TaskHandle};
 use crate::proto::{Artifact, Part, TaskArtifactUpdateEvent, new_id};
 use crate::runtime::Staged;
 use crate::task::{Change, Input, incomplete_file};
@@ -16,7 +16,7 @@ const CHUNK_BYTES: usize = 1 << 20;
 pub struct FileStream<'a> {
     task: &'a TaskHandle,
     /// The artifact with an empty file.
-    pub(crate) empty: Artifact,
+    empty: Artifact,
     has_begun: bool,
 }
 
@@ -33,7 +33,9 @@ impl TaskHandle {
         let empty = Artifact { artifact_id: new_id(), ..Artifact::new(filename, file) };
         FileStream { task: self, empty, has_begun: false }
     }
+}
 
+impl Incoming {
     /// Puts a short text in the place of each file that was not finished. A client that adds up a
     /// stream's chunks would otherwise be left with a completed task and a part of a file.
     pub(super) fn replace_unfinished_files(&self) {
@@ -58,6 +60,13 @@ impl FileStream<'_> {
         self
     }
 
+    /// Gives the artifact this name, in place of the file's.
+    #[must_use]
+    pub fn with_name(mut self, name: impl Into<String>) -> Self {
+        self.empty.name = name.into();
+        self
+    }
+
     /// The artifact's id.
     pub fn id(&self) -> &str {
         &self.empty.artifact_id
@@ -78,13 +87,15 @@ impl FileStream<'_> {
         self.send(Bytes::new(), true).await
     }
 
-    pub(crate) async fn send(&mut self, bytes: Bytes, last_chunk: bool) -> Result<(), Stopped> {
+    async fn send(&mut self, bytes: Bytes, last_chunk: bool) -> Result<(), Stopped> {
         let append = std::mem::replace(&mut self.has_begun, true);
         if !append {
             self.task.attempt.turn.writer.join_file(self.id().into());
         }
         let mut artifact = self.empty.clone();
-        artifact.parts.iter_mut().for_each(|part| part.content = Part::raw(bytes.clone()).content);
+        if let Some(file) = artifact.parts.first_mut() {
+            file.content = Part::raw(bytes).content;
+        }
         let artifact = Some(artifact);
         let update = TaskArtifactUpdateEvent { artifact, append, last_chunk, ..Default::default() };
         self.task.update_artifact(update).await?;

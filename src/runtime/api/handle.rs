@@ -5,9 +5,7 @@ use std::ops::Deref;
 use serde_json::Value as Json;
 
 use super::{Ending, Incoming, Outcome, Stopped};
-use crate::proto::{
-    Artifact, JsonText, Message, Part, Struct, TaskArtifactUpdateEvent, TaskState, new_id,
-};
+use crate::proto::{Artifact, Message, Part, Struct, TaskArtifactUpdateEvent, TaskState, new_id};
 use crate::runtime::Staged;
 use crate::task::{Change, Input, Status, is_servers_key};
 
@@ -74,11 +72,13 @@ impl TaskHandle {
     /// Saves a checkpoint and waits until it, and all before it, is on disk.
     /// [`checkpoint_next`](Incoming::checkpoint_next) does not wait.
     pub async fn save_checkpoint(&self, checkpoint: impl Into<Json>) -> Result<(), Stopped> {
-        self.save_checkpoint_text(checkpoint.into().into()).await
+        self.checkpoint_next(checkpoint);
+        self.flush().await
     }
 
-    pub(crate) async fn save_checkpoint_text(&self, checkpoint: JsonText) -> Result<(), Stopped> {
-        self.checkpoint_text_next(checkpoint);
+    /// Waits until all that the agent has done is on disk, with any checkpoint that was to be saved
+    /// [next](Incoming::checkpoint_next).
+    pub async fn flush(&self) -> Result<(), Stopped> {
         self.0.write(Input::Accept)?;
         self.0.attempt.flush().await
     }

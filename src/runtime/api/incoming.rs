@@ -1,20 +1,19 @@
 //! What an agent can read during a turn.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::{fmt, io};
 
 use parking_lot::Mutex;
 use serde_json::{Map, Value as Json};
-use tokio_util::sync::CancellationToken;
 
 use super::Stopped;
 use crate::basics::trace::Trace;
-use crate::error::BoxError;
+use crate::error::{BoxError, Error};
 use crate::proto::{JsonText, Message, Struct, Task};
 use crate::runtime::attempt::{Attempt, PriorState};
-use crate::runtime::{LogReader, Staged};
+use crate::runtime::{LogReader, Staged, TaskWriter};
 use crate::store::is_named_after;
 
 /// The message of a turn and all around it. [`Turn`](super::Turn) and
@@ -26,6 +25,8 @@ pub struct Incoming {
     pub(in crate::runtime) attempt: Arc<Attempt>,
     pub(in crate::runtime) prior: PriorState,
     pub(in crate::runtime) trace: Trace,
+    /// The turn's extensions, if the card has gained one of them since the message came.
+    pub(in crate::runtime) extensions: Option<Box<[String]>>,
     pub(in crate::runtime) staged: Mutex<Staged>,
     /// The name of each file stream that has begun and is not finished, by its artifact's id.
     pub(in crate::runtime) unfinished_files: Mutex<BTreeMap<String, String>>,
@@ -54,12 +55,7 @@ impl Incoming {
 
     /// The card's extensions that the client turned on.
     pub fn extensions(&self) -> &[String] {
-        &self.attempt.request.extensions
-    }
-
-    /// The extensions that the client asked for, but that the card did not have at the time.
-    pub(crate) fn other_extensions(&self) -> &[String] {
-        &self.attempt.request.other_extensions
+        self.extensions.as_deref().unwrap_or(&self.attempt.request.extensions)
     }
 
     /// Who is calling, such as `key:alice`, or `anonymous` without authentication.
@@ -92,12 +88,19 @@ impl Incoming {
         self.attempt.number
     }
 
+    /// How many events the task had before the message. It is 0 for a first message, and the same in
+    /// every rerun and wake, so it tells a task's messages apart even if their ids repeat.
+    pub fn message_position(&self) -> u64 {
+        self.attempt.request.after.unsigned_abs()
+    }
+
     /// The last checkpoint that an earlier attempt or turn of this task saved.
     pub fn checkpoint(&self) -> Option<&Json> {
         self.checkpoint_text().map(JsonText::value)
     }
 
-    pub(crate) fn checkpoint_text(&self) -> Option<&JsonText> {
+    /// As [`checkpoint`](Self::checkpoint), but as it was written.
+    pub fn checkpoint_text(&self) -> Option<&JsonText> {
         self.prior.checkpoint.as_ref()
     }
 
@@ -107,7 +110,8 @@ impl Incoming {
         self.checkpoint_text_next(checkpoint.into().into());
     }
 
-    pub(crate) fn checkpoint_text_next(&self, checkpoint: JsonText) {
+    /// As [`checkpoint_next`](Self::checkpoint_next), but the text is stored as it is.
+    pub fn checkpoint_text_next(&self, checkpoint: JsonText) {
         self.staged.lock().checkpoint = Some(String::from(checkpoint).into_bytes());
     }
 
@@ -118,7 +122,8 @@ impl Incoming {
         Ok(serde_json::from_str(memory.as_str())?)
     }
 
-    pub(crate) async fn memory_text(&self) -> Result<Option<JsonText>, Stopped> {
+    /// As [`memory`](Self::memory), but as it was written. It is `None` if there is none.
+    pub async fn memory_text(&self) -> Result<Option<JsonText>, Stopped> {
         let turn = &self.attempt.turn;
         let context = self.context_id();
         // A context that this very message has begun has no past.
@@ -137,8 +142,13 @@ impl Incoming {
         self.remember_text(Json::Object(memory).into());
     }
 
-    /// The text must be that of an object.
-    pub(crate) fn remember_text(&self, memory: JsonText) {
+    /// As [`remember`](Self::remember), but the text is stored as it is. Anything but an object fails
+    /// the task.
+    pub fn remember_text(&self, memory: JsonText) {
+        if !memory.as_str().trim_ascii_start().starts_with('{') {
+            self.attempt.refuse("output", Error::invalid("memory", "must be an object"));
+            return;
+        }
         self.attempt.only_reads_memory.store(false, Ordering::Relaxed);
         self.staged.lock().memory = Some(String::from(memory).into_bytes());
     }
@@ -162,41 +172,34 @@ impl Incoming {
         }
     }
 
-    /// Runs `work` until it is done or the turn is over.
-    pub(crate) async fn unless_stopped<T>(
-        &self,
-        work: impl Future<Output = T>,
-    ) -> Result<T, Stopped> {
-        tokio::select! {
-            biased;
-            stopped = self.stopped() => Err(stopped),
-            done = work => Ok(done),
-        }
+    /// Completes once the server has been told to stop. The turn may still finish within the drain.
+    /// Work that fails after this may have got the same signal, and is best
+    /// [cut short](super::TaskHandle::cut_short).
+    pub fn server_stopping(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.attempt.turn.replica().shutdown.stopping.clone().cancelled_owned()
     }
 
-    /// A function that adds to what operators are shown as the cause, if the task fails.
-    pub(crate) fn diagnostics(&self) -> impl Fn(&[u8]) + Send + Sync + use<> {
-        let writer = self.attempt.turn.writer.clone();
-        move |bytes| writer.add_diagnostics(bytes)
-    }
-
-    /// A token that is canceled once the server has been told to stop.
-    pub(crate) fn server_stopping(&self) -> CancellationToken {
-        self.attempt.turn.replica().shutdown.stopping.clone()
-    }
-
-    /// The id of the first artifact that earlier turns or attempts left.
-    pub(crate) fn first_artifact_id(&self) -> Option<&str> {
-        self.prior.first_artifact_id.as_deref()
-    }
-
-    /// How many events the task had before the message.
-    pub(crate) fn message_position(&self) -> u64 {
-        self.attempt.request.after.unsigned_abs()
+    /// A place for text that explains a failure, such as a traceback or a process's stderr. If the task
+    /// fails, operators see the last 16 KiB as its cause. Clients never do. A write never blocks or fails.
+    pub fn diagnostics(&self) -> impl io::Write + Send + Sync + use<> {
+        Diagnostics(self.attempt.turn.writer.clone())
     }
 
     pub(super) fn reader(&self) -> &LogReader {
         &self.attempt.turn.replica().reader
+    }
+}
+
+struct Diagnostics(Arc<TaskWriter>);
+
+impl io::Write for Diagnostics {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.add_diagnostics(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -35,21 +35,26 @@ impl Incoming {
         Ok(self.tasks(&[self.task_id()], &view).await?.pop().unwrap_or_default().history)
     }
 
-    /// What [`task`](Self::task) would be if the agent [read the past](crate::Agent::reads_past).
-    pub(crate) async fn task_with_past(&self) -> Result<Option<Task>, BoxError> {
+    /// Reads what [`task`](Self::task) would be if the agent [read the past](crate::Agent::reads_past),
+    /// for an agent that needs it in only some turns.
+    pub async fn task_with_past(&self) -> Result<Option<Task>, BoxError> {
         let view = self.attempt.turn.agent.rules.input();
         Ok(self.tasks(&Vec::from_iter(self.task().map(|it| &*it.id)), &view).await?.pop())
     }
 
-    /// The task as it was just before the turn's message, with as much of its past as agents are
-    /// given, or with none.
-    pub(crate) async fn task_before_message(&self, with_past: bool) -> Result<Option<Task>> {
+    /// The task as it was just before the turn's message, which is `None` for a first message. It has
+    /// history and artifacts only `with_past`, and then as [`task_with_past`](Self::task_with_past) has.
+    pub async fn task_before_message(&self, with_past: bool) -> Result<Option<Task>, BoxError> {
         let view = if with_past { self.attempt.turn.agent.rules.input() } else { View::BRIEF };
-        self.view_before_message(&view).await
+        Ok(self.view_before_message(&view).await?)
     }
 
-    /// The ids of the artifacts that have changed since the turn's message.
-    pub(crate) async fn written_artifact_ids(&self) -> Result<Vec<String>> {
+    /// The ids of the artifacts that have been written since the turn's message, by any attempt.
+    pub async fn written_artifact_ids(&self) -> Result<Vec<String>, BoxError> {
+        if !self.has_task() {
+            return Ok(Vec::new());
+        }
+        self.attempt.turn.writer.flushed().await;
         let index = self.retry(|| async {
             let Some(head) = self.head(self.task_id()).await? else { return Ok(Vec::new()) };
             Ok(self.reader().artifact_index(&head).await?.entries)
@@ -59,15 +64,13 @@ impl Incoming {
         Ok(changed.map(|entry| entry.header.id).collect())
     }
 
-    /// The ids of the artifacts that have changed since the turn's message, and the task before that.
-    pub(crate) async fn artifacts_changed_since_message(&self) -> Result<(Vec<String>, Task)> {
-        let ids = self.written_artifact_ids().await?;
-        let view = View { history: Some(0), ..View::default() };
-        let before = if ids.is_empty() { None } else { self.view_before_message(&view).await? };
-        Ok((ids, before.unwrap_or_default()))
+    /// Whether the message belongs to a task by now. It does once it is accepted, and also if it is a
+    /// follow-up, if it had to queue, or if its client has stopped waiting for a reply.
+    pub fn has_task(&self) -> bool {
+        self.attempt.turn.writer.read(|it| it.progress.has_task())
     }
 
-    async fn view_before_message(&self, view: &View) -> Result<Option<Task>> {
+    pub(super) async fn view_before_message(&self, view: &View) -> Result<Option<Task>> {
         let seq = self.attempt.request.after;
         if seq == 0 {
             return Ok(None);
@@ -89,10 +92,8 @@ impl Incoming {
         Ok(self.checkpoint_text_of(task_id).await?.as_ref().map(JsonText::to_value))
     }
 
-    pub(crate) async fn checkpoint_text_of(
-        &self,
-        task_id: &str,
-    ) -> Result<Option<JsonText>, BoxError> {
+    /// As [`checkpoint_of`](Self::checkpoint_of), but as it was written.
+    pub async fn checkpoint_text_of(&self, task_id: &str) -> Result<Option<JsonText>, BoxError> {
         let read = || async {
             let Some(head) = self.head(task_id).await? else { return Ok(None) };
             self.reader().checkpoint(head.id).await
@@ -138,10 +139,9 @@ impl Incoming {
     }
 
     async fn tasks(&self, ids: &[&str], view: &View) -> Result<Vec<Task>> {
-        let writer = &self.attempt.turn.writer;
         // An agent that reads its own task must find what it has just written.
-        if ids.contains(&self.task_id()) && writer.read(|it| it.progress.has_task()) {
-            writer.flushed().await;
+        if ids.contains(&self.task_id()) && self.has_task() {
+            self.attempt.turn.writer.flushed().await;
         }
         let read = || async {
             let mut tasks = Vec::new();

@@ -7,6 +7,7 @@ mod handle;
 mod incoming;
 mod lookups;
 mod turn;
+mod undo;
 
 pub use agent::{Abandoned, Agent, AgentResult, Outcome, Stopped};
 pub use children::Call;
@@ -15,5 +16,4 @@ pub use handle::{ArtifactStream, TaskHandle};
 pub use incoming::Incoming;
 pub use turn::Turn;
 
-pub(crate) use agent::DynAgent;
 pub(super) use agent::Ending;

@@ -2,9 +2,9 @@
 
 use std::ops::Deref;
 
-use super::{Ending, Incoming, Outcome, Stopped, TaskHandle};
+use super::{Ending, Incoming, Outcome, TaskHandle};
 use crate::proto::{Message, TaskState};
-use crate::task::{Change, Input, Refusal};
+use crate::task::{Input, Refusal};
 
 /// One run of the agent for one message. The agent [replies](Self::reply) or
 /// [accepts](Self::accept); until then the client waits.
@@ -15,6 +15,7 @@ impl Turn {
     /// Answers with a message, and no task ever exists. If one already does, as for a follow-up,
     /// a message that had to queue or a client that stopped waiting, this completes it.
     pub fn reply(self, message: impl Into<Message>) -> Outcome {
+        self.0.replace_unfinished_files();
         self.0.end(Input::Reply(Box::new(message.into())))
     }
 
@@ -25,26 +26,6 @@ impl Turn {
         TaskHandle(self.0)
     }
 
-    /// Whether the message already belongs to a task, as a follow-up does, or one that had to queue.
-    #[cfg(feature = "upstream")]
-    pub(crate) fn has_task(&self) -> bool {
-        self.0.attempt.turn.writer.read(|task| task.progress.has_task())
-    }
-
-    /// Changes the artifacts of a task that exists, without deciding on the turn's message.
-    pub(crate) async fn change_artifacts(&self, change: Change) -> Result<(), Stopped> {
-        self.0.write(Input::Output(change))?;
-        self.0.attempt.turn.writer.wait_for_room().await;
-        Ok(())
-    }
-
-    /// Gives the turn back without using up its attempt, since nothing has begun to run it.
-    pub(crate) fn requeue(self) -> Outcome {
-        let awaits_worker = self.0.attempt.turn.rerun(true).awaits_worker;
-        let _ = self.0.write(Input::Requeue { awaits_worker });
-        Outcome(Ending::Written)
-    }
-
     /// Tells the client to send the message again later, as UNAVAILABLE with this reason. No task
     /// is made, and a task that was waiting for an answer goes back to waiting. Any other task
     /// that already exists fails.
@@ -52,39 +33,32 @@ impl Turn {
         Outcome(Ending::Unavailable(reason.into()))
     }
 
-    /// Answers with the error that has this JSON-RPC code. No task is made, and a task that was
-    /// waiting for an answer goes back to waiting. Any other task that already exists fails.
-    pub(crate) fn refuse(self, code: i32, text: String) -> Outcome {
-        self.0.refuse_message(code, text)
+    /// Answers the message, and any repeat of it, with one of A2A's errors. `code` is its number in
+    /// JSON-RPC, such as -32602 for invalid parameters, and the other bindings translate it. No task is
+    /// made, and a task that was waiting for an answer goes back to waiting. Any other task that
+    /// already exists fails.
+    pub fn refuse(self, code: i32, text: impl Into<String>) -> Outcome {
+        let answered = self.0.attempt.request.answers();
+        let then = if answered.is_interrupted() { answered } else { TaskState::Failed };
+        self.0.end_with_error(code, text.into(), then)
     }
 }
 
 impl TaskHandle {
-    /// Fails the task, and gives its message's sender the error that has this JSON-RPC code.
-    pub(crate) fn refuse(self, code: i32, text: String) -> Outcome {
-        self.0.end_with_error(code, text, TaskState::Failed)
+    /// Fails the task, and gives the message's sender an error in its place, as [`Turn::refuse`] does.
+    pub fn fail_with_error(self, code: i32, text: impl Into<String>) -> Outcome {
+        self.0.end_with_error(code, text.into(), TaskState::Failed)
     }
 
-    /// As [`Turn::unavailable`], for an answer that turns out not to have been taken.
-    #[cfg(feature = "upstream")]
-    pub(crate) fn decline_answer(self, reason: &str) -> Outcome {
-        Turn(self.0).unavailable(reason)
-    }
-
-    /// As [`Turn::refuse`], for an answer that turns out not to have been taken.
-    #[cfg(feature = "upstream")]
-    pub(crate) fn refuse_answer(self, code: i32, text: String) -> Outcome {
-        self.0.refuse_message(code, text)
+    /// Gives the turn back, for a relay that learns only after accepting an answer that the other side
+    /// has not taken it. The task and its output stay. [`Turn::refuse`] or [`Turn::unavailable`] then
+    /// sends the task back to its question.
+    pub fn into_turn(self) -> Turn {
+        Turn(self.0)
     }
 }
 
 impl Incoming {
-    fn refuse_message(self, code: i32, text: String) -> Outcome {
-        let answered = self.attempt.request.answers();
-        let then = if answered.is_interrupted() { answered } else { TaskState::Failed };
-        self.end_with_error(code, text, then)
-    }
-
     fn end_with_error(self, code: i32, text: String, then: TaskState) -> Outcome {
         tracing::info!(code, "the agent answered with an error");
         let refusal = Box::new(Refusal { code, text, after: self.attempt.request.after });

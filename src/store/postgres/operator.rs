@@ -39,7 +39,8 @@ impl OperatorStore for Postgres {
     }
 
     async fn heads(&self, tasks: &[Uuid]) -> StoreResult<Vec<Head>> {
-        let sql = format!("SELECT {HEAD} FROM a2ad_heads(tasks => ARRAY (SELECT DISTINCT unnest($1)))");
+        let sql =
+            format!("SELECT {HEAD} FROM a2ad_heads(tasks => ARRAY (SELECT DISTINCT unnest($1)))");
         Ok(to_whole_heads(&self.calls.query(&sql, &[&tasks.to_vec()]).await?))
     }
 

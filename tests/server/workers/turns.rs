@@ -322,3 +322,48 @@ async fn a_worker_that_starts_afresh_reruns_from_the_task_as_it_was_before_the_m
         assert!(contents(&alice.get(&asked.id).await.unwrap()) == expected);
     }
 }
+
+#[tokio::test]
+async fn a_lookup_that_waits_for_its_callers_memory_holds_up_no_other_turn_of_its_worker() {
+    let limits = ["--max-request-size", "1MiB", "--max-task-size", "8MiB"];
+    let server = setup(&["--memory-budget", "16MiB"]).args(&limits).start().await;
+    let alice = caller(&server, "alice");
+    let mut worker = connect(&server, 4).await;
+    let megabytes = |count| (0..count).map(|_| chunk("x".repeat(1_000_000), true));
+    let large = send(&alice, Message::user("large"));
+    let turn = worker.turn().await;
+    for report in megabytes(5).chain([finished()]) {
+        worker.report(&turn, [report]);
+    }
+    let large = large.await.unwrap().id;
+    let look_up = || action(Action::Query(Query { subject: Some(Subject::TaskId(large.clone())) }));
+
+    // One of Alice's turns holds most of her share with what it has looked up.
+    let _holding = send(&alice, Message::user("hold"));
+    let holder = worker.turn().await;
+    worker.report(&holder, [look_up()]);
+    assert!(matches!(worker.next().await, Order::Answer(answer) if answer.error.is_empty()));
+
+    // Another asks for as much, and meanwhile writes more than the connection lets wait.
+    let _writing = send(&alice, Message::user("write"));
+    let writer = worker.turn().await;
+    let bobs = send(&caller(&server, "bob"), Message::user("hi"));
+    let bystander = worker.turn().await;
+    worker.report(&writer, [look_up(), action(Action::Query(Query::default()))]);
+    for report in megabytes(7).chain([finished()]) {
+        worker.report(&writer, [report]);
+    }
+    worker.report(&bystander, [finished()]);
+    assert_eq!(within("Bob's task", bobs).await.unwrap().state(), TaskState::Completed);
+
+    // The lookup has only waited, and the turn's queries are answered in order before it ends.
+    worker.report(&holder, [finished()]);
+    for tasks in [1, 0] {
+        let Order::Answer(answer) = worker.next().await else { panic!("expected an answer") };
+        assert_eq!((answer.turn, &*answer.error, answer.tasks.len()), (writer.id, "", tasks));
+    }
+    let written = eventually("the file", async || {
+        alice.get(&writer.task_id).await.ok().filter(|it| it.state() == TaskState::Completed)
+    });
+    assert_eq!(output(&written.await).len(), 7_000_000);
+}

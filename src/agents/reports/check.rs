@@ -1,0 +1,66 @@
+//! The checks that a report gets in either of its encodings.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+
+use crate::Wait;
+use crate::basics::offload::HEAVY_BYTES;
+use crate::proto::stream_response::Payload;
+use crate::proto::{Task, TaskState, new_id};
+use crate::task::{Weight, check};
+
+/// Checks an event from a program or a worker, and gives ids to whole artifacts that have none.
+pub(in crate::agents) fn check_event(event: &mut Payload) -> Result<(), String> {
+    let checked = match event {
+        Payload::Message(message) => check::message(message).map_err(|it| it.within("message")),
+        Payload::StatusUpdate(update) => {
+            let status = update.status.as_ref().filter(|it| it.state() != TaskState::Unspecified);
+            let said = &status.ok_or("statusUpdate.status.state: is required")?.message;
+            said.iter()
+                .try_for_each(check::message)
+                .map_err(|it| it.within("statusUpdate.status.message"))
+        }
+        Payload::ArtifactUpdate(update) => {
+            let artifact =
+                update.artifact.as_mut().ok_or("artifactUpdate.artifact: is required")?;
+            if artifact.artifact_id.is_empty() && !update.append {
+                artifact.artifact_id = new_id();
+            }
+            check::artifact(artifact).map_err(|it| it.within("artifactUpdate.artifact"))
+        }
+        Payload::Task(Task { artifacts, .. }) => {
+            for unnamed in artifacts.iter_mut().filter(|it| it.artifact_id.is_empty()) {
+                unnamed.artifact_id = new_id();
+            }
+            artifacts.iter().try_for_each(check::artifact).map_err(|it| it.within("task.artifacts"))
+        }
+    };
+    checked.map_err(|error| error.message)
+}
+
+/// Refuses an event of `size` bytes that would take too much memory once it is decoded.
+pub(in crate::agents) fn check_weight(
+    size: usize,
+    weigh: impl FnOnce() -> Weight,
+) -> Result<(), String> {
+    const LIMIT: ByteSize = ByteSize::mib(256);
+    match size > HEAVY_BYTES && weigh().bytes() as u64 > LIMIT.as_u64() {
+        true => Err(format!("it has so many values that they would take over {LIMIT} of memory")),
+        false => Ok(()),
+    }
+}
+
+/// Joins a wait for children and a time into one wait. A time in the past counts as no time at all.
+pub(in crate::agents) fn check_wait(
+    for_children: Option<Wait>,
+    seconds: Option<f64>,
+) -> Result<Wait, String> {
+    let time = |it: f64| Duration::try_from_secs_f64(it.max(0.0)).unwrap_or(Duration::MAX);
+    match (for_children, seconds) {
+        (Some(wait), None) => Ok(wait),
+        (Some(wait), Some(seconds)) if !seconds.is_nan() => Ok(wait.at_most(time(seconds))),
+        (None, Some(seconds)) if !seconds.is_nan() => Ok(Wait::time(time(seconds))),
+        _ => Err("it needs children, a number of seconds, or both".into()),
+    }
+}

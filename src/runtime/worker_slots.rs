@@ -1,0 +1,25 @@
+//! What the host of an agent's workers asks of the queue, since its slots come and go with them.
+//! Any other agent has a fixed number of slots, so this is no part of the agent API.
+
+use super::api::Ending;
+use super::{Incoming, Outcome, Staged, Turn};
+use crate::task::{Input, Phase};
+
+/// Gives a turn back without using up its attempt, since the worker that had its slot is gone.
+pub(crate) fn requeue(turn: Turn) -> Outcome {
+    let awaits_worker = turn.attempt.turn.rerun(true).awaits_worker;
+    // A turn that was stopped already has its ending.
+    let _ = turn.attempt.write(Input::Requeue { awaits_worker }, Staged::default());
+    Outcome(Ending::Written)
+}
+
+/// Whether a child of the turn's task waits for a slot of the same agent. It is false while the store
+/// is down.
+pub(crate) async fn has_queued_child(incoming: &Incoming) -> bool {
+    let turn = &incoming.attempt.turn;
+    let children = turn.replica().store.children(turn.writer.id).await.unwrap_or_default();
+    let mut heads = children.iter().flat_map(|child| &child.head);
+    heads.any(|head| {
+        head.scope == turn.writer.scope && head.turn.is_some_and(|it| it.phase == Phase::Queued)
+    })
+}
