@@ -82,6 +82,18 @@ impl EventForwarder {
         self.task.call(call).await.map(drop)
     }
 
+    /// Answers a child. That is another task's commit, so the checkpoint follows it.
+    pub(super) async fn answer_child(
+        &self,
+        key: &str,
+        answer: Message,
+        checkpoint: Option<JsonText>,
+    ) -> Result<(), Stopped> {
+        self.show_auth().await?;
+        self.task.answer_child(key, answer).await?;
+        self.save(checkpoint).await
+    }
+
     /// Returns the status that ends the turn if the source ended after asking for credentials.
     pub(super) fn pending_auth(&self) -> Option<TaskStatus> {
         let request = self.auth.lock().take()?;

@@ -3,6 +3,7 @@
 mod access;
 mod local;
 mod losses;
+mod neighbours;
 mod turns;
 
 use a2ad::proto::stream_response::Payload;

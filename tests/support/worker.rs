@@ -49,7 +49,8 @@ impl Worker {
         outbox.send(FromWorker { hello: Some(hello), ..Default::default() }).unwrap();
         let mut request = tonic::Request::new(UnboundedReceiverStream::new(unsent));
         request.metadata_mut().insert("authorization", format!("Bearer {key}").parse().unwrap());
-        let mut batches = WorkerServiceClient::new(channel).work(request).await?.into_inner();
+        let mut client = WorkerServiceClient::new(channel).max_decoding_message_size(usize::MAX);
+        let mut batches = client.work(request).await?.into_inner();
         let welcome = Arc::new(OnceLock::new());
         let welcomed = welcome.clone();
         let ((received, orders), pongs) = (mpsc::unbounded_channel(), outbox.clone());

@@ -58,7 +58,7 @@ impl Line {
             }
             (None, command) => command,
         };
-        Ok(Self { report: Report { action, checkpoint, memory }, ignored_key })
+        Ok(Self { report: Report { action, checkpoint, memory, size: text.len() }, ignored_key })
     }
 }
 

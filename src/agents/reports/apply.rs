@@ -4,8 +4,10 @@ use std::io::Write;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 
+use futures_util::stream;
 use tokio::task::JoinSet;
 
+use super::inbox::Inbox;
 use super::queries::QueryQueue;
 use super::{Action, Recipient, Report, Reporter, TurnEnd};
 use crate::agents::forwarder::EventForwarder;
@@ -56,7 +58,6 @@ pub(in crate::agents) async fn apply(turn: Turn, reporter: &mut impl Reporter) -
 }
 
 /// What ends a turn that has a task. Any checkpoint that came with it has been saved or staged.
-#[expect(clippy::large_enum_variant, reason = "a turn has one")]
 enum Last {
     Status(TaskStatus),
     End(TurnEnd),
@@ -95,6 +96,11 @@ async fn apply_to_task(
     requests: &Requests,
 ) -> Result<Last, BoxError> {
     let task = &forwarder.task;
+    // A stream keeps a read that was interrupted, so no report is lost.
+    let unread = pin!(stream::unfold(reporter, |reporter| async move {
+        Some((next(task, reporter).await, reporter))
+    }));
+    let mut inbox = Inbox::new(unread);
     let mut awaits = JoinSet::new();
     loop {
         let Report { action, checkpoint, .. } = report;
@@ -106,12 +112,13 @@ async fn apply_to_task(
                     return Ok(Last::Status(status));
                 }
             }
-            Some(Action::Call(call)) => Box::pin(forwarder.call(*call, checkpoint)).await?,
+            Some(Action::Call(call)) => {
+                Box::pin(inbox.apply_chunks_during(task, forwarder.call(*call, checkpoint)))
+                    .await?;
+            }
             Some(Action::AnswerChild { key, message }) => {
-                Box::pin(forwarder.show_auth()).await?;
-                Box::pin(task.answer_child(&key, *message)).await?;
-                // The answer is another task's commit, so the checkpoint follows it.
-                Box::pin(forwarder.save(checkpoint)).await?;
+                let answer = forwarder.answer_child(&key, *message, checkpoint);
+                Box::pin(inbox.apply_chunks_during(task, answer)).await?;
             }
             Some(Action::AwaitChild(key)) => {
                 Box::pin(forwarder.save(checkpoint)).await?;
@@ -123,7 +130,7 @@ async fn apply_to_task(
             }
             Some(Action::End(end)) => return Ok(prepare_end(forwarder, end, checkpoint).await?),
         }
-        report = forwarder.wait_for(next(task, reporter)).await??;
+        report = forwarder.wait_for(inbox.next()).await??;
     }
 }
 

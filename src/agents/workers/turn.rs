@@ -103,8 +103,8 @@ impl Reporter for RunningTurn<'_> {
         let Some((frame, _share)) = received else {
             return Ok(TurnEnd::CutShort(LOST.into()).into());
         };
-        let is_heavy = frame.encoded_len() > HEAVY_BYTES;
-        let report = compute_if(is_heavy, || frames::decode_report(frame)).await?;
+        let size = frame.encoded_len();
+        let report = compute_if(size > HEAVY_BYTES, || frames::decode_report(frame, size)).await?;
         if let Some(Action::AwaitChild(_)) = report.action {
             self.assignment.lend();
             self.outbox.awaited_children.fetch_add(1, Ordering::Relaxed);
