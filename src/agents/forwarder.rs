@@ -148,10 +148,10 @@ impl EventForwarder {
         // A working status without a message matters only when it ends a wait for credentials.
         let resumes =
             state == TaskState::Working && status.message.is_none() && self.auth.lock().is_some();
-        if let Some(metadata) = metadata.or_else(|| resumes.then(Default::default)) {
+        if metadata.is_some() || resumes {
             self.stage(checkpoint.take_if(|_| !stops && status.message.is_none()));
             self.forget_auth();
-            self.task.set_metadata(metadata).await?;
+            self.task.set_metadata(metadata.unwrap_or_default()).await?;
         }
         if state == TaskState::AuthRequired {
             let mut message =

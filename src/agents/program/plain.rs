@@ -108,7 +108,7 @@ impl<'a> Output<'a> {
     /// Sends what is left of the text, which fits into one chunk.
     async fn end_text(&mut self, process: &mut Process) -> Result<Option<Failure>, BoxError> {
         let mut text = take_text(&mut process.output, usize::MAX).unwrap_or_default();
-        let failure = match timeout(EXIT_WAIT, process.failure()).await {
+        let mut failure = match timeout(EXIT_WAIT, process.failure()).await {
             Ok(failure) => failure?,
             Err(_) => {
                 if !text.is_empty() {
@@ -118,8 +118,9 @@ impl<'a> Output<'a> {
             }
         };
         // A program that failed may have stopped within a character, which is then not the cause.
-        let not_text = (!process.output.is_empty()).then(|| Failure::Own(NOT_TEXT.into()));
-        let failure = failure.or(not_text);
+        if failure.is_none() && !process.output.is_empty() {
+            failure = Some(Failure::Own(NOT_TEXT.into()));
+        }
         let is_whole = failure.is_none();
         let closes_or_replaces = if self.begun { is_whole } else { self.stale };
         if !text.is_empty() || closes_or_replaces {

@@ -4,12 +4,12 @@ use serde_json::{Value as Json, json};
 use url::Url;
 
 use super::binding::{CALL_TIMEOUT, UpstreamError};
-use super::{Settings, answer};
+use super::{UpstreamSettings, answer};
 use crate::proto::v0_3::set;
 use crate::proto::{AgentCard, json};
 
 /// Returns the card, with the interfaces of a 0.3 card as 1.0 lists them, and where it was found.
-pub(super) async fn fetch(settings: &Settings) -> Result<(AgentCard, Url), UpstreamError> {
+pub(super) async fn fetch(settings: &UpstreamSettings) -> Result<(AgentCard, Url), UpstreamError> {
     let client = settings.client(&settings.url)?;
     let mut failures = Vec::new();
     for url in places(&settings.url) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::time::timeout;
 use url::Url;
 
-use super::Settings;
+use super::UpstreamSettings;
 use super::binding::{Binding, CALL_TIMEOUT, UpstreamError};
 use super::grpc::Grpc;
 use super::http::{Dialect, Http};
@@ -35,7 +35,7 @@ impl Connection {
     /// Uses the first of the card's interfaces that answers. After those it tries the origin that
     /// the operator gave, since a card often names an address that exists only inside a container.
     pub(super) async fn open(
-        settings: &Settings,
+        settings: &UpstreamSettings,
         card: AgentCard,
         card_url: &Url,
     ) -> Result<Self, UpstreamError> {
@@ -77,7 +77,7 @@ impl Connection {
     }
 
     /// Checks that the agent answers at the chosen interface, even if its origin is known to be up.
-    pub(super) async fn probe(&self, settings: &Settings) -> Result<(), String> {
+    pub(super) async fn probe(&self, settings: &UpstreamSettings) -> Result<(), String> {
         let probed = timeout(CALL_TIMEOUT, self.interface.connect(settings, true)).await;
         probed.map_err(|_| format!("no answer within {CALL_TIMEOUT:?}"))?.map(drop)
     }
@@ -127,7 +127,11 @@ impl Interface {
         })
     }
 
-    async fn connect(&self, settings: &Settings, probe: bool) -> Result<Box<dyn Binding>, String> {
+    async fn connect(
+        &self,
+        settings: &UpstreamSettings,
+        probe: bool,
+    ) -> Result<Box<dyn Binding>, String> {
         if is_loopback(&self.url) && !is_loopback(&settings.url) {
             return Err("that address means the upstream's own machine".into());
         }

@@ -13,9 +13,8 @@ use super::task_copy::TaskCopy;
 use super::{Upstream, reconcile, translate};
 use crate::agents::diff;
 use crate::agents::forwarder::EventForwarder;
-use crate::basics::backoff::Backoff;
 use crate::proto::stream_response::Payload;
-use crate::proto::{Artifact, Message, Part, Task, TaskState, TaskStatus, TaskStatusUpdateEvent};
+use crate::proto::{Message, Part, Task, TaskState, TaskStatus, TaskStatusUpdateEvent};
 use crate::{AgentResult, BoxError, Stopped, TaskHandle, Turn};
 
 /// The pause between reads grows from the first of these to the second while nothing changes.
@@ -61,9 +60,6 @@ pub(super) struct RemoteFollower<'a> {
     /// The checkpoint as the turn found it, which names the question that its message answers.
     answered: Remote,
 }
-
-/// How a stream ended the turn: with a status, or with the task as a whole.
-type Ending = Task;
 
 impl<'a> RemoteFollower<'a> {
     pub(super) fn new(
@@ -182,8 +178,9 @@ impl<'a> RemoteFollower<'a> {
         async move { connection.binding.subscribe(headers, &id).await }.try_flatten_stream().boxed()
     }
 
-    /// Forwards events until one ends the turn, which is returned, or until the stream is over.
-    async fn forward_stream(&mut self, mut events: Events) -> Result<Option<Ending>, Stopped> {
+    /// Forwards events until the stream is over, or until one ends the turn. That one is returned as a
+    /// task, which may have only a status.
+    async fn forward_stream(&mut self, mut events: Events) -> Result<Option<Task>, Stopped> {
         let ends_turn = |status: &Option<TaskStatus>| {
             status.as_ref().is_some_and(|it| {
                 it.state().is_terminal() || it.state() == TaskState::InputRequired
@@ -198,7 +195,7 @@ impl<'a> RemoteFollower<'a> {
             };
             match next {
                 // A reply with no status after it completes the task.
-                None => return Ok(self.reply.is_some().then(Ending::default)),
+                None => return Ok(self.reply.is_some().then(Task::default)),
                 // A subscription is refused if the task has just ended, which the next read shows.
                 Some(Err(error)) if !is_open => {
                     tracing::debug!(%error, "cannot subscribe");
@@ -215,7 +212,7 @@ impl<'a> RemoteFollower<'a> {
                     self.reply = Some(join_reply(self.reply.take(), more))
                 }
                 Some(Ok(Payload::StatusUpdate(update))) if ends_turn(&update.status) => {
-                    return Ok(Some(Ending {
+                    return Ok(Some(Task {
                         status: update.status,
                         metadata: update.metadata,
                         ..Default::default()
@@ -245,7 +242,7 @@ impl<'a> RemoteFollower<'a> {
     }
 
     /// Ends the turn, with whatever the stored task holds that its stream left out.
-    async fn finish(mut self, mut ending: Ending) -> AgentResult {
+    async fn finish(mut self, mut ending: Task) -> AgentResult {
         let has_output = self.reply.is_some()
             || !self.streamed.is_empty()
             || ending.status.as_ref().is_some_and(|it| it.state() != TaskState::Completed);
@@ -255,7 +252,7 @@ impl<'a> RemoteFollower<'a> {
                 (_, true) => (LAST_READ_LIMIT, POLL_PAUSES[1]),
                 (_, false) => (OUTAGE_LIMIT, STORE_LAG_LIMIT),
             };
-            let read = read_settled(self.upstream, &self.headers, &self.remote, limits);
+            let read = self.upstream.read_settled(&self.headers, &self.remote, limits);
             match self.forwarder.wait_for(read).await? {
                 Ok(mut stored) => {
                     let stored_status = stored.status.take().filter(|it| it.state().is_settled());
@@ -312,7 +309,7 @@ impl<'a> RemoteFollower<'a> {
         &mut self,
         mut task: Task,
     ) -> Result<Option<TaskStatus>, Stopped> {
-        self.name_artifacts(&mut task.artifacts);
+        self.remote.name_artifacts(&mut task.artifacts);
         reconcile::drop_streamed_artifacts(self.ours.task(), &self.streamed, &mut task.artifacts);
         let ours = self.ours.task();
         let handle = &self.forwarder.task;
@@ -361,29 +358,10 @@ impl<'a> RemoteFollower<'a> {
                 artifact.parts = vec![Part::text("")];
                 chunk.append = true;
             }
-            chunk.append &= !self.take_stale_id(artifact);
+            chunk.append &= !self.remote.take_stale_id(artifact);
             self.streamed.insert(artifact.artifact_id.clone());
         }
         self.forward(update).await
-    }
-
-    fn name_artifacts(&mut self, artifacts: &mut Vec<Artifact>) {
-        reconcile::separate_artifacts(artifacts);
-        artifacts.iter_mut().for_each(|artifact| _ = self.take_stale_id(artifact));
-    }
-
-    /// Gives a remote artifact the id that it has here. Returns true if it now replaces a stale one.
-    fn take_stale_id(&mut self, artifact: &mut Artifact) -> bool {
-        let Remote { stale_artifacts: stale, artifact_ids: ids, .. } = &mut self.remote;
-        let replaces = !stale.is_empty() && !ids.contains_key(&artifact.artifact_id);
-        if replaces {
-            let same = stale.iter().position(|id| *id == artifact.artifact_id);
-            ids.insert(artifact.artifact_id.clone(), stale.remove(same.unwrap_or(0)));
-        }
-        if let Some(id) = ids.get(&artifact.artifact_id) {
-            artifact.artifact_id.clone_from(id);
-        }
-        replaces
     }
 
     async fn forward(&mut self, mut update: Payload) -> Result<Option<TaskStatus>, Stopped> {
@@ -406,32 +384,6 @@ impl<'a> RemoteFollower<'a> {
         }
         self.forwarder.forward(update, checkpoint).await
     }
-}
-
-/// Reads a task whose stream has ended, through an outage of up to `limit`. A server may store the
-/// ending after it sends it, so an unsettled task is read again for `grace_period`, or for longer if it moves.
-async fn read_settled(
-    upstream: &Upstream,
-    headers: &HeaderMap,
-    remote: &Remote,
-    (limit, grace_period): (Duration, Duration),
-) -> Result<Task, UpstreamError> {
-    let mut task = match upstream.read(headers, remote).await {
-        Err(error @ (UpstreamError::NotFound | UpstreamError::Refused(_))) => return Err(error),
-        Err(_) => upstream.read_through_outage(headers, remote, limit).await?,
-        Ok(task) => task,
-    };
-    let mut deadline = Instant::now() + grace_period;
-    let mut backoff = Backoff::short();
-    while !task.state().is_settled() && Instant::now() < deadline {
-        backoff.wait().await;
-        let later = upstream.read_through_outage(headers, remote, limit).await?;
-        if later.artifacts != task.artifacts || later.history.len() != task.history.len() {
-            deadline = Instant::now() + limit;
-        }
-        task = later;
-    }
-    Ok(task)
 }
 
 /// Ends a turn whose remote task is gone, or has stayed out of reach.

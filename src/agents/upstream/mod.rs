@@ -37,13 +37,13 @@ const MOST_REDIRECTS: usize = 5;
 /// It adopts the upstream's card, and uses the first interface there that it can reach: any binding
 /// of A2A 1.0, or JSON-RPC of 0.3. After a restart it rejoins the remote task where it left off.
 pub struct Upstream {
-    settings: Settings,
+    settings: UpstreamSettings,
     /// This is forgotten when the upstream goes down, since it may come back at other addresses.
     connection: Mutex<Option<Arc<Connection>>>,
 }
 
 #[derive(Clone)]
-struct Settings {
+struct UpstreamSettings {
     url: Url,
     headers: HeaderMap,
     /// The origins besides the URL's that may be sent the operator's headers.
@@ -52,7 +52,7 @@ struct Settings {
     client: reqwest::Client,
 }
 
-impl Settings {
+impl UpstreamSettings {
     fn may_call(&self, url: &Url) -> bool {
         let origin = url.origin();
         let has_secret = self.headers.values().any(HeaderValue::is_sensitive);
@@ -94,7 +94,7 @@ impl Upstream {
             .map_err(|cause| SetupError::caused("cannot set up an HTTP client", cause))?;
         let version =
             (HeaderName::from_static("a2a-version"), HeaderValue::from_static(proto::VERSION));
-        let settings = Settings {
+        let settings = UpstreamSettings {
             url,
             headers: HeaderMap::from_iter([version]),
             allowed_origins: Vec::new(),
@@ -163,9 +163,11 @@ impl Upstream {
             Some(connection) => connection,
             None => self.connect().await?,
         };
-        calls(connection)
-            .await
-            .inspect_err(|error| drop(self.connection.lock().take_if(|_| error.is_outage())))
+        let result = calls(connection).await;
+        if result.as_ref().is_err_and(UpstreamError::is_outage) {
+            *self.connection.lock() = None;
+        }
+        result
     }
 
     /// A copy that can outlive the turn that uses it.

@@ -72,9 +72,9 @@ pub(super) fn unseen_messages(ours: &Task, theirs: &Task, sent_id: &str) -> Vec<
     let our_start = turn_start(&ours.history).filter(|_| is_current).unwrap_or(0);
     // Messages are counted, since neither their ids nor their texts need be unique.
     let mut seen = HashMap::<_, usize>::new();
-    ours.history[our_start..]
-        .iter()
-        .for_each(|message| *seen.entry(key(message)).or_default() += 1);
+    for message in &ours.history[our_start..] {
+        *seen.entry(key(message)).or_default() += 1;
+    }
     let mut is_seen = |message| match seen.get_mut(&key(message)) {
         Some(count @ 1..) => {
             *count -= 1;

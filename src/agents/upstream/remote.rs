@@ -8,12 +8,12 @@ use prost::Message as _;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout};
 
-use super::Upstream;
 use super::binding::{CALL_TIMEOUT, UpstreamError};
 use super::translate::{fingerprint, is_fingerprint};
+use super::{Upstream, reconcile};
 use crate::basics::backoff::Backoff;
 use crate::proto::stream_response::Payload;
-use crate::proto::{Role, Task, TaskStatus};
+use crate::proto::{Artifact, Role, Task, TaskStatus};
 
 /// How long a task's upstream may stay down before the task fails.
 pub(super) const OUTAGE_LIMIT: Duration = Duration::from_secs(300);
@@ -66,6 +66,28 @@ impl Remote {
         let opening = task.history.first().filter(|message| message.role() == Role::User);
         let is_foreign = |id: &str| is_fingerprint(id) || task.context_id != self.context_id;
         !has_message(task, ours) && opening.is_some_and(|message| is_foreign(&message.message_id))
+    }
+
+    /// Gives the artifacts of a remote task the ids that they have here.
+    pub(super) fn name_artifacts(&mut self, artifacts: &mut Vec<Artifact>) {
+        reconcile::separate_artifacts(artifacts);
+        for artifact in artifacts {
+            self.take_stale_id(artifact);
+        }
+    }
+
+    /// Gives a remote artifact the id that it has here. Returns true if it now replaces a stale one.
+    pub(super) fn take_stale_id(&mut self, artifact: &mut Artifact) -> bool {
+        let Self { stale_artifacts: stale, artifact_ids: ids, .. } = self;
+        let replaces = !stale.is_empty() && !ids.contains_key(&artifact.artifact_id);
+        if replaces {
+            let same = stale.iter().position(|id| *id == artifact.artifact_id);
+            ids.insert(artifact.artifact_id.clone(), stale.remove(same.unwrap_or(0)));
+        }
+        if let Some(id) = ids.get(&artifact.artifact_id) {
+            artifact.artifact_id.clone_from(id);
+        }
+        replaces
     }
 
     /// Records which question is open, if `status` is one.
@@ -140,6 +162,35 @@ impl Upstream {
                 result => return result,
             }
         }
+    }
+
+    /// Reads a task whose stream has ended, through an outage of up to `limit`. A server may store
+    /// the ending after it sends it, so an unsettled task is read again for `grace_period`, or for longer
+    /// if it moves.
+    pub(super) async fn read_settled(
+        &self,
+        headers: &HeaderMap,
+        remote: &Remote,
+        (limit, grace_period): (Duration, Duration),
+    ) -> Result<Task, UpstreamError> {
+        let mut task = match self.read(headers, remote).await {
+            Err(error @ (UpstreamError::NotFound | UpstreamError::Refused(_))) => {
+                return Err(error);
+            }
+            Err(_) => self.read_through_outage(headers, remote, limit).await?,
+            Ok(task) => task,
+        };
+        let mut deadline = Instant::now() + grace_period;
+        let mut backoff = Backoff::short();
+        while !task.state().is_settled() && Instant::now() < deadline {
+            backoff.wait().await;
+            let later = self.read_through_outage(headers, remote, limit).await?;
+            if later.artifacts != task.artifacts || later.history.len() != task.history.len() {
+                deadline = Instant::now() + limit;
+            }
+            task = later;
+        }
+        Ok(task)
     }
 
     /// Keeps trying while the upstream is down. The caller sets the time limit.

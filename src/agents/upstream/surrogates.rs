@@ -31,7 +31,11 @@ impl Surrogates {
 
     fn join(&mut self, json: &mut Json, artifact: &str, key: &str) {
         match json {
-            Json::Array(items) => items.iter_mut().for_each(|item| self.join(item, artifact, key)),
+            Json::Array(items) => {
+                for item in items {
+                    self.join(item, artifact, key);
+                }
+            }
             Json::Object(fields) => {
                 let id = fields.get("artifactId").and_then(Json::as_str);
                 let id = id.map_or_else(|| artifact.to_owned(), joined);

@@ -18,7 +18,7 @@ use tonic::codegen::BoxStream;
 use tonic::{Status, Streaming};
 use tracing::Instrument;
 
-use super::pool::{Membership, Pool};
+use super::pool::{Membership, WorkerPool};
 use crate::error::Error;
 use crate::proto::worker::{FromServer, FromWorker, Report, Welcome};
 use crate::runtime::{NewWorker, Revoked};
@@ -61,7 +61,7 @@ pub(super) struct Worker {
 /// Adds a worker to the pool, and returns the stream of what it is sent. `silent` is canceled if
 /// the worker is taken for dead while it is still connected.
 pub(super) fn open(
-    pool: &Arc<Pool>,
+    pool: &Arc<WorkerPool>,
     NewWorker { hello, messages }: NewWorker,
     revoked: Revoked,
     silent: CancellationToken,
@@ -91,9 +91,9 @@ pub(super) fn open(
         server_version: env!("CARGO_PKG_VERSION").into(),
     };
     let welcome = FromServer { welcome: Some(welcome), ..Default::default() };
-    let tenant = &*context.agent;
+    let agent = &*context.agent;
     let name = &*worker.name;
-    let span = tracing::info_span!(parent: None, "worker", tenant, name);
+    let span = tracing::info_span!(parent: None, "worker", tenant = agent, name);
     span.in_scope(|| tracing::info!(slots = hello.slots, "a worker has connected"));
     let mut heard = worker.last_heard.subscribe();
     let mut hold_until = Instant::now();

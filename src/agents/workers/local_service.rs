@@ -21,7 +21,7 @@ use tonic::body::Body;
 use tonic::codegen::BoxStream;
 
 use super::connection;
-use super::pool::Pool;
+use super::pool::WorkerPool;
 use crate::basics::backoff::Backoff;
 use crate::proto::worker::FromServer;
 use crate::protocols::serve_worker;
@@ -31,7 +31,7 @@ use crate::runtime::{LocalControl, NewWorker};
 pub(super) type Started = Arc<Mutex<Option<oneshot::Sender<Result<(), String>>>>>;
 
 pub(super) struct LocalService {
-    pub(super) pool: Arc<Pool>,
+    pub(super) pool: Arc<WorkerPool>,
     pub(super) control: LocalControl,
     /// The value that the process must send in its `Authorization` header.
     pub(super) authorization: String,

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::codegen::BoxStream;
 use tonic::{Status, async_trait};
 
-use pool::Pool;
+use pool::WorkerPool;
 
 use crate::proto::AgentCard;
 use crate::proto::worker::{self, FromServer};
@@ -56,20 +56,20 @@ impl Workers {
 }
 
 impl From<Workers> for AgentConfig {
-    fn from(settings: Workers) -> Self {
-        let host = Arc::new(Host { settings, pool: OnceLock::new() });
+    fn from(workers: Workers) -> Self {
+        let host = Arc::new(Host { workers, pool: OnceLock::new() });
         Self::new(WorkerAgent(host.clone())).with_workers(host)
     }
 }
 
 struct Host {
-    settings: Workers,
+    workers: Workers,
     /// This is set before any turn or worker arrives. All the hosts of one name share it.
-    pool: OnceLock<Arc<Pool>>,
+    pool: OnceLock<Arc<WorkerPool>>,
 }
 
 impl Host {
-    fn pool(&self) -> Result<&Arc<Pool>, Status> {
+    fn pool(&self) -> Result<&Arc<WorkerPool>, Status> {
         self.pool.get().ok_or_else(|| Status::unavailable("the server is starting; try again"))
     }
 }
@@ -77,7 +77,7 @@ impl Host {
 #[async_trait]
 impl WorkerHost for Host {
     fn allowed(&self) -> &[String] {
-        &self.settings.allowed
+        &self.workers.allowed
     }
 
     fn connected(&self) -> Vec<WorkerStatus> {
@@ -85,17 +85,17 @@ impl WorkerHost for Host {
     }
 
     fn local(&self) -> (&str, usize) {
-        (&self.settings.command, self.settings.processes)
+        (&self.workers.command, self.workers.processes)
     }
 
     fn attach(&self, context: HostContext, earlier: Option<&dyn WorkerHost>) {
         let shared = earlier.and_then(|it| (it as &dyn Any).downcast_ref::<Self>()?.pool.get());
-        self.pool.get_or_init(|| shared.cloned().unwrap_or_else(|| Pool::new(context)));
+        self.pool.get_or_init(|| shared.cloned().unwrap_or_else(|| WorkerPool::new(context)));
     }
 
     async fn start(self: Arc<Self>, control: LocalControl) -> Result<JoinSet<()>, SetupError> {
         let pool = self.pool.get().expect("a host is attached before it is started");
-        supervisor::start(pool, &self.settings.command, self.settings.processes, control).await
+        supervisor::start(pool, &self.workers.command, self.workers.processes, control).await
     }
 
     fn connect(

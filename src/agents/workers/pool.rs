@@ -17,7 +17,7 @@ use crate::runtime::{HostContext, WorkerStatus};
 /// The workers of at least this many recent conversations are remembered, and of at most twice as many.
 const REMEMBERED_CONTEXTS: usize = 50_000;
 
-pub(super) struct Pool {
+pub(super) struct WorkerPool {
     pub(super) context: HostContext,
     state: Mutex<State>,
     joined: Notify,
@@ -49,7 +49,7 @@ struct Member {
 
 /// A slot on one worker, held for one turn.
 pub(super) struct Assignment<'a> {
-    pub(super) pool: &'a Pool,
+    pub(super) pool: &'a WorkerPool,
     pub(super) id: u64,
     pub(super) worker: Arc<Worker>,
     /// This ends once the worker is lost, after whatever it had sent.
@@ -59,11 +59,11 @@ pub(super) struct Assignment<'a> {
 
 /// A worker's place in the pool. Dropping it cuts the worker's turns short.
 pub(super) struct Membership {
-    pub(super) pool: Arc<Pool>,
+    pub(super) pool: Arc<WorkerPool>,
     pub(super) worker: Arc<Worker>,
 }
 
-impl Pool {
+impl WorkerPool {
     pub(super) fn new(context: HostContext) -> Arc<Self> {
         let pool = Arc::new(Self { context, state: Mutex::default(), joined: Notify::new() });
         pool.publish(&State::default());

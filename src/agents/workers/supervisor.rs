@@ -21,7 +21,7 @@ use tracing::Instrument;
 use uuid::Uuid;
 
 use super::local_service::{LocalService, Started};
-use super::pool::Pool;
+use super::pool::WorkerPool;
 use crate::SetupError;
 use crate::agents::process_group::{ProcessGroup, TERM_TIMEOUT, describe};
 use crate::agents::process_log::for_each_line;
@@ -38,16 +38,16 @@ const QUOTED_LINES: usize = 5;
 
 /// Starts the supervisors, and waits until each has a connected process.
 pub(super) async fn start(
-    pool: &Arc<Pool>,
+    pool: &Arc<WorkerPool>,
     command: &str,
     processes: usize,
     control: LocalControl,
 ) -> Result<JoinSet<()>, SetupError> {
     let mut supervisors = JoinSet::new();
     let mut first_runs = Vec::new();
-    let tenant = &*pool.context.agent;
+    let agent = &*pool.context.agent;
     if processes == 0 {
-        tracing::info!(tenant, "messages will wait until a worker connects");
+        tracing::info!(tenant = agent, "messages will wait until a worker connects");
     }
     for process in 1..=processes {
         let (started, first_run) = oneshot::channel();
@@ -58,7 +58,7 @@ pub(super) async fn start(
             started: Arc::new(Some(started).into()),
         };
         supervisors
-            .spawn(supervisor.run().instrument(tracing::info_span!("worker", tenant, process)));
+            .spawn(supervisor.run().instrument(tracing::info_span!("worker", tenant = agent, process)));
         first_runs.push(async { first_run.await.unwrap_or(Ok(())) });
     }
     let problem = match timeout(START_WAIT, try_join_all(first_runs)).await {
@@ -69,18 +69,18 @@ pub(super) async fn start(
             format!("the worker did not connect within {START_WAIT:?}")
         }
         Err(_) => {
-            tracing::warn!(tenant, "a worker has not connected yet; turns will wait for it");
+            tracing::warn!(tenant = agent, "a worker has not connected yet; turns will wait for it");
             return Ok(supervisors);
         }
     };
-    Err(SetupError::new(match tenant {
+    Err(SetupError::new(match agent {
         "" => problem,
-        _ => format!("the agent {tenant:?}: {problem}"),
+        _ => format!("the agent {agent:?}: {problem}"),
     }))
 }
 
 struct Supervisor {
-    pool: Arc<Pool>,
+    pool: Arc<WorkerPool>,
     command: String,
     control: LocalControl,
     started: Started,

@@ -11,7 +11,7 @@ use tonic::async_trait;
 
 use super::connection::{Received, Worker};
 use super::frames;
-use super::pool::{Assignment, Pool};
+use super::pool::{Assignment, WorkerPool};
 use crate::agents::reports::{
     self, Action, Found, Recipient, Report, Reporter, TurnEnd, TurnInput,
 };
@@ -25,7 +25,7 @@ use crate::{AgentResult, BoxError, Incoming, StopReason, Stopped, Turn};
 const SLOW_PONG: Duration = Duration::from_millis(500);
 const LOST: &str = "The agent's worker stopped while the task was running.";
 
-pub(super) async fn run(pool: &Pool, turn: Turn) -> AgentResult {
+pub(super) async fn run(pool: &WorkerPool, turn: Turn) -> AgentResult {
     // The turn has a slot, so it finds no room only if a worker has just left.
     let Some(assignment) = hand_over(pool, &turn).await? else {
         return Ok(worker_slots::requeue(turn));
@@ -45,7 +45,10 @@ pub(super) async fn run(pool: &Pool, turn: Turn) -> AgentResult {
 }
 
 /// Sends the turn to a worker that is alive. Returns `None` if no worker has room.
-async fn hand_over<'a>(pool: &'a Pool, turn: &Turn) -> Result<Option<Assignment<'a>>, BoxError> {
+async fn hand_over<'a>(
+    pool: &'a WorkerPool,
+    turn: &Turn,
+) -> Result<Option<Assignment<'a>>, BoxError> {
     let input = TurnInput::read(turn).await?;
     let assignment = loop {
         let Some(assignment) = pool.assign(turn) else { return Ok(None) };
@@ -75,7 +78,7 @@ async fn hand_over<'a>(pool: &'a Pool, turn: &Turn) -> Result<Option<Assignment<
 }
 
 /// Returns false if the worker is lost, or if it is slow to answer and another has room.
-async fn confirm(pool: &Pool, worker: &Worker) -> bool {
+async fn confirm(pool: &WorkerPool, worker: &Worker) -> bool {
     let mut confirmed = pin!(worker.confirm());
     loop {
         if let Ok(is_alive) = timeout(SLOW_PONG, &mut confirmed).await {
