@@ -47,12 +47,13 @@ impl StatusIndex {
         match event.update.into_encoded() {
             Some(Encoded::Task(task)) => {
                 self.task = RawTask::decode(&*task)?;
+                self.task.artifacts.clear();
                 std::mem::take(&mut self.task.history)
                     .into_iter()
                     .for_each(|it| self.add_message(it));
             }
             Some(Encoded::Status(update)) => {
-                let RawStatusUpdate { status, metadata } = Message::decode(&*update)?;
+                let RawStatusUpdate { status, metadata, .. } = Message::decode(&*update)?;
                 // A status that only repeats its message, id and all, says nothing new.
                 if let Some(said) = status.as_ref().and_then(|status| status.message.as_ref())
                     && self.task.history.last() != Some(said)

@@ -7,16 +7,12 @@ use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::index::{ArtifactEntry, StatusIndex};
 use super::open_files::{Chunk, OpenFiles, incomplete_file};
-use super::parts::{PARTS, PIECE_BYTES, Parts, Piece, field_len};
+use super::parts::{PIECE_BYTES, Parts, Piece, field_len};
 use super::raw::{RawArtifact, RawArtifactUpdate, RawPart, RawTask, merge};
 use super::{Event, InlineLimit, Shape, Weight};
 use crate::basics::budget::Reservation;
 use crate::error::{Error, Result};
 use crate::proto::{Artifact, Part, Struct, Task, TaskState};
-
-/// The numbers of the fields `Task.artifacts` and `Task.history`.
-const ARTIFACTS: u32 = 4;
-const HISTORY: u32 = 5;
 
 /// About what an artifact takes in memory, apart from its bytes.
 pub(crate) const ARTIFACT_OVERHEAD: usize = 512;
@@ -309,14 +305,16 @@ impl PackedTask {
     pub(crate) fn encode_into(self, out: &mut Rope) -> Reservation {
         out.message(&self.header);
         for artifact in self.artifacts {
-            out.field_start(ARTIFACTS, artifact.encoded_len());
+            out.field_start(RawTask::ARTIFACTS, artifact.encoded_len());
             out.message(&artifact.header);
             for piece in artifact.parts.pieces {
                 match piece {
                     Piece::Fields(fields) => out.bytes(fields),
                     Piece::Long(part) => {
-                        out.field_start(PARTS, part.encoded_len());
-                        out.field_start(if part.header.is_text() { 1 } else { 2 }, part.length);
+                        out.field_start(RawArtifact::PARTS, part.encoded_len());
+                        let number =
+                            if part.header.is_text() { RawPart::TEXT } else { RawPart::RAW };
+                        out.field_start(number, part.length);
                         part.content.into_iter().for_each(|piece| out.bytes(piece));
                         out.message(&RawPart { content: None, ..part.header });
                     }
@@ -324,7 +322,7 @@ impl PackedTask {
             }
         }
         for message in self.history {
-            out.field_start(HISTORY, message.len());
+            out.field_start(RawTask::HISTORY, message.len());
             out.bytes(message);
         }
         self.reserved

@@ -1,13 +1,10 @@
 //! An artifact's parts, kept encoded and in pieces of a bounded size.
 
 use prost::Message as _;
-use prost::encoding::{bytes, encoded_len_varint, key_len};
+use prost::encoding::{encoded_len_varint, key_len};
 
-use super::raw::RawPart;
+use super::raw::{RawArtifact, RawPart};
 use crate::error::Result;
-
-/// The number of the field `Artifact.parts`.
-pub(super) const PARTS: u32 = 4;
 
 /// The size of a piece. It is a multiple of three, so that each piece of a file has its own base64.
 pub(super) const PIECE_BYTES: usize = 48 << 10;
@@ -84,7 +81,7 @@ impl Parts {
             self.pieces.push(Piece::Fields(Vec::new()));
         }
         if let Some(Piece::Fields(last)) = self.pieces.last_mut() {
-            prost::encoding::message::encode(PARTS, part, last);
+            prost::encoding::message::encode(RawArtifact::PARTS, part, last);
             if last.len() >= PIECE_BYTES {
                 last.shrink_to_fit();
             }
@@ -128,7 +125,7 @@ impl LongPart {
     }
 
     pub(super) fn encoded_len(&self) -> usize {
-        self.header.encoded_len() - bytes::encoded_len(1, &Vec::new()) + field_len(self.length)
+        self.header.encoded_len() - field_len(0) + field_len(self.length)
     }
 
     /// The part with its content in one piece.

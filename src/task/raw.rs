@@ -1,102 +1,14 @@
 //! The protocol's messages with their content left encoded. Each has the same bytes on the wire as the
 //! generated type, so a task can be folded and sent without decoding what agents and clients wrote.
-
-use std::collections::BTreeMap;
+//!
+//! `build.rs` derives the types from the schema.
 
 use prost::Message;
 
 use crate::error::{Error, Result};
-use crate::proto::{TaskState, Value};
+use crate::proto::Value;
 
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct RawTask {
-    #[prost(string, tag = "1")]
-    pub(crate) id: String,
-    #[prost(string, tag = "2")]
-    pub(crate) context_id: String,
-    #[prost(message, optional, tag = "3")]
-    pub(super) status: Option<RawStatus>,
-    #[prost(bytes = "vec", repeated, tag = "5")]
-    pub(super) history: Vec<Vec<u8>>,
-    #[prost(message, optional, tag = "6")]
-    pub(super) metadata: Option<RawStruct>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct RawStatus {
-    #[prost(enumeration = "TaskState", tag = "1")]
-    pub(super) state: i32,
-    #[prost(bytes = "vec", optional, tag = "2")]
-    pub(super) message: Option<Vec<u8>>,
-    #[prost(bytes = "vec", optional, tag = "3")]
-    timestamp: Option<Vec<u8>>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct RawStatusUpdate {
-    #[prost(message, optional, tag = "3")]
-    pub(super) status: Option<RawStatus>,
-    #[prost(message, optional, tag = "4")]
-    pub(super) metadata: Option<RawStruct>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub(super) struct RawStruct {
-    #[prost(btree_map = "string, bytes", tag = "1")]
-    pub(super) fields: BTreeMap<String, Vec<u8>>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct RawArtifactUpdate {
-    #[prost(message, required, tag = "3")]
-    pub(crate) artifact: RawArtifact,
-    #[prost(bool, tag = "4")]
-    pub(super) append: bool,
-    #[prost(bool, tag = "5")]
-    pub(super) last_chunk: bool,
-    #[prost(bytes = "vec", optional, tag = "6")]
-    metadata: Option<Vec<u8>>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct RawArtifact {
-    #[prost(string, tag = "1")]
-    pub(crate) id: String,
-    #[prost(string, tag = "2")]
-    pub(crate) name: String,
-    #[prost(string, tag = "3")]
-    pub(super) description: String,
-    #[prost(bytes = "vec", repeated, tag = "4")]
-    pub(crate) parts: Vec<Vec<u8>>,
-    #[prost(message, optional, tag = "5")]
-    pub(super) metadata: Option<RawStruct>,
-    #[prost(string, repeated, tag = "6")]
-    pub(super) extensions: Vec<String>,
-}
-
-#[derive(Clone, PartialEq, Message)]
-pub(crate) struct RawPart {
-    #[prost(oneof = "RawContent", tags = "1, 2, 3, 4")]
-    pub(super) content: Option<RawContent>,
-    #[prost(bytes = "vec", optional, tag = "5")]
-    pub(super) metadata: Option<Vec<u8>>,
-    #[prost(string, tag = "6")]
-    pub(super) filename: String,
-    #[prost(string, tag = "7")]
-    pub(super) media_type: String,
-}
-
-#[derive(Clone, PartialEq, prost::Oneof)]
-pub(super) enum RawContent {
-    #[prost(bytes = "vec", tag = "1")]
-    Text(Vec<u8>),
-    #[prost(bytes = "vec", tag = "2")]
-    Raw(Vec<u8>),
-    #[prost(bytes = "vec", tag = "3")]
-    Url(Vec<u8>),
-    #[prost(bytes = "vec", tag = "4")]
-    Data(Vec<u8>),
-}
+include!(concat!(env!("OUT_DIR"), "/raw.rs"));
 
 pub(super) fn merge(into: &mut Option<RawStruct>, from: Option<RawStruct>) {
     if let Some(from) = from {

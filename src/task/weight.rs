@@ -21,27 +21,8 @@ pub(crate) struct Weight {
     values: usize,
 }
 
-/// The protobuf message types that lead to parts, free-form data or repeated fields.
-#[derive(Clone, Copy)]
-pub(crate) enum Shape {
-    Send,
-    Cancel,
-    TurnRequest,
-    StreamResponse,
-    Task,
-    Artifact,
-    Message,
-    Part,
-    StatusUpdate,
-    ArtifactUpdate,
-    Status,
-    Struct,
-    Entry,
-    Value,
-    List,
-    /// A message that has only plain fields.
-    Flat,
-}
+// `build.rs` derives `Shape` from the schema.
+include!(concat!(env!("OUT_DIR"), "/shapes.rs"));
 
 impl Weight {
     /// The memory that one decoded copy takes, apart from its strings and bytes.
@@ -74,16 +55,42 @@ impl Weight {
         weight
     }
 
-    fn add_message(&mut self, shape: Shape, mut bytes: &[u8], depth: usize) {
-        self.objects += usize::from(matches!(shape, Shape::Struct | Shape::List));
+    /// Weighs an encoded [`TurnRequest`](super::TurnRequest). It is no part of the schema, and so has no shape.
+    pub(crate) fn of_turn_request(bytes: &[u8]) -> Self {
+        let field = |number| match number {
+            1 => Some(Shape::Message),
+            2 => Some(Shape::Struct),
+            _ => None,
+        };
+        let mut weight = Self::default();
+        weight.values += weight.add_fields(field, bytes, 0);
+        weight
+    }
+
+    fn add_message(&mut self, shape: Shape, bytes: &[u8], depth: usize) {
+        self.objects += usize::from(matches!(shape, Shape::Struct | Shape::ListValue));
         self.parts += usize::from(matches!(shape, Shape::Part));
+        let fields = self.add_fields(|number| shape.field(number), bytes, depth);
+        // A part or a value holds its fields within itself.
+        if !matches!(shape, Shape::Part | Shape::Value) {
+            self.values += fields;
+        }
+    }
+
+    /// Adds the messages among some fields, and returns how many fields there are.
+    fn add_fields(
+        &mut self,
+        shape_of: impl Fn(u32) -> Option<Shape>,
+        mut bytes: &[u8],
+        depth: usize,
+    ) -> usize {
+        let mut fields = 0;
         while depth <= DEEPEST
             && !bytes.is_empty()
             && let Ok((number, wire_type)) = decode_key(&mut bytes)
         {
-            self.values += usize::from(!matches!(shape, Shape::Part | Shape::Value));
-            if let (Some(inner_shape), WireType::LengthDelimited) = (shape.field(number), wire_type)
-            {
+            fields += 1;
+            if let (Some(inner_shape), WireType::LengthDelimited) = (shape_of(number), wire_type) {
                 let length = decode_varint(&mut bytes).ok().and_then(|it| it.try_into().ok());
                 let Some(inner) = length.and_then(|it| bytes.split_off(..it)) else { break };
                 self.add_message(inner_shape, inner, depth + 1);
@@ -91,6 +98,7 @@ impl Weight {
                 break;
             }
         }
+        fields
     }
 }
 
@@ -102,31 +110,6 @@ impl AddAssign for Weight {
     }
 }
 
-impl Shape {
-    fn field(self, number: u32) -> Option<Self> {
-        use Shape::*;
-        Some(match (self, number) {
-            (StreamResponse, 1) => Task,
-            (StreamResponse, 3) => StatusUpdate,
-            (StreamResponse, 4) => ArtifactUpdate,
-            (Task | StatusUpdate, 3) => Status,
-            (Task, 4) | (ArtifactUpdate, 3) => Artifact,
-            (Send | StreamResponse | Status, 2) | (TurnRequest, 1) | (Task, 5) => Message,
-            (Message, 5) | (Artifact, 4) => Part,
-            (Send | StatusUpdate, 4)
-            | (Cancel, 3)
-            | (TurnRequest, 2)
-            | (Task | Message | ArtifactUpdate, 6)
-            | (Artifact | Part | Value, 5) => Struct,
-            (Struct, 1) => Entry,
-            (Part, 4) | (Entry, 2) | (List, 1) => Value,
-            (Value, 6) => List,
-            (Send, 3) => Flat,
-            _ => return None,
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use prost::Message as _;
@@ -134,6 +117,7 @@ mod tests {
 
     use super::*;
     use crate::proto::{CancelTaskRequest, SendMessageRequest, StreamResponse};
+    use crate::task::TurnRequest;
 
     #[test]
     fn brackets_and_commas_in_strings_are_not_counted() {
@@ -148,13 +132,17 @@ mod tests {
         let parts = json!([{"text": "*\u{0}", "metadata": three}, {"data": three}]);
         let content = json!({"parts": parts, "metadata": three});
         let send = json!({"message": content, "metadata": three});
-        let send = serde_json::from_value::<SendMessageRequest>(send).unwrap().encode_to_vec();
-        assert_eq!(objects(Shape::Send, &send), 4 * 3);
+        let send = serde_json::from_value::<SendMessageRequest>(send).unwrap();
+        let message = send.message.clone().unwrap();
+        let stored = TurnRequest { message, metadata: send.metadata.clone(), ..Default::default() };
+        assert_eq!(Weight::of_turn_request(&stored.encode_to_vec()).objects, 4 * 3);
+        let send = send.encode_to_vec();
+        assert_eq!(objects(Shape::SendMessageRequest, &send), 4 * 3);
         for end in 0..send.len() {
-            assert!(objects(Shape::Send, &send[..end]) < 4 * 3);
+            assert!(objects(Shape::SendMessageRequest, &send[..end]) < 4 * 3);
         }
         let cancel: CancelTaskRequest = serde_json::from_value(json!({"metadata": three})).unwrap();
-        assert_eq!(objects(Shape::Cancel, &cancel.encode_to_vec()), 3);
+        assert_eq!(objects(Shape::CancelTaskRequest, &cancel.encode_to_vec()), 3);
 
         let status = json!({"message": content});
         let task = json!({"status": status, "artifacts": [content], "history": [content], "metadata": three});

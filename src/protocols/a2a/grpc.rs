@@ -64,18 +64,14 @@ impl A2a {
         let (head, body) = request.into_parts();
         let Received { mut caller, body, mut reserved } =
             handler.receive(&head, body, peer, FRAMING).await?;
-        let operation = head.uri.path().rsplit('/').next().and_then(Operation::named);
-        let operation =
-            operation.ok_or_else(|| Status::unimplemented("there is no such method"))?;
+        let method = head.uri.path().rsplit('/').next().unwrap_or_default();
+        let known = Operation::named(method).zip(Shape::of_request(method));
+        let (operation, shape) =
+            known.ok_or_else(|| Status::unimplemented("there is no such method"))?;
         let is_gzip = match head.headers.get("grpc-encoding").map(HeaderValue::as_bytes) {
             None | Some(b"identity") => false,
             Some(b"gzip") => true,
             Some(_) => return Err(Status::unimplemented("the only compression accepted is gzip")),
-        };
-        let shape = match operation {
-            Operation::SendMessage | Operation::SendStreamingMessage => Shape::Send,
-            Operation::CancelTask => Shape::Cancel,
-            _ => Shape::Flat,
         };
         let weigh = |message: &[u8]| Weight::of_protobuf(shape, message);
         let message = handler.decode(unframe(body, is_gzip)?, &mut reserved, weigh, Ok).await?;

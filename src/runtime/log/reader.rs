@@ -12,7 +12,7 @@ use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Kind, Result};
 use crate::proto::JsonText;
 use crate::store::{Head, LogRange, Note, Rows, Scope, Store, StoreHealth, Subject};
-use crate::task::{Event, Run, Shape, TurnRequest, Weight};
+use crate::task::{Event, Run, TurnRequest, Weight};
 
 /// The status message of a task that cannot be read.
 pub(crate) const DAMAGED: &str = "The task's stored data is damaged.";
@@ -160,7 +160,7 @@ impl LogReader {
         let mut reserved = self.budget.open(&scope.caller);
         let decode = || {
             let stored = Subject::Note(task, Note::TurnRequest).checked(&stored)?;
-            let weight = Weight::of_protobuf(Shape::TurnRequest, stored);
+            let weight = Weight::of_turn_request(stored);
             // A request that was accepted must be able to run, even if the budget has been lowered.
             let need = COPIES_IN_A_TURN * (stored.len() + weight.bytes());
             reserved.try_resize(need.min(self.budget.largest_buffer()))?;
