@@ -7,6 +7,7 @@ mod construct;
 pub(crate) mod integers;
 pub(crate) mod json;
 pub(crate) mod json_text;
+pub(crate) mod json_writer;
 pub(crate) mod lossless;
 mod update;
 pub(crate) mod v0_3;

@@ -1,9 +1,12 @@
 //! Prints a packed task as JSON piece by piece, so that neither it nor its text is ever held twice.
 
+use std::mem::take;
+
 use async_stream::try_stream;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use prost::Message as _;
+use serde::Serialize;
 use serde_json::{Value as Json, json};
 use tokio_stream::Stream;
 use uuid::Uuid;
@@ -12,6 +15,7 @@ use super::packed::{PackedTask, recode};
 use super::parts::{LongPart, PIECE_BYTES, Piece};
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Result};
+use crate::proto::json_writer::JsonWriter;
 use crate::proto::v0_3::downgrade::Downgrade;
 use crate::proto::{Artifact, Message, Part, Task};
 
@@ -33,148 +37,137 @@ impl PackedTask {
         let Self { header, artifacts, history, reserved } = self;
         try_stream! {
             let _reserved = reserved;
-            let mut out = Vec::new();
-            add(&mut out, header.encoded_len(), || open_task(recode(&header)?, form)).await?;
+            let mut json = JsonWriter::default();
+            let is_heavy = header.encoded_len() > HEAVY_BYTES;
+            compute_if(is_heavy, || begin_task(&mut json, &recode(&header)?, form)).await?;
             drop(header);
-            let has_artifacts = !artifacts.is_empty();
-            for (index, artifact) in artifacts.into_iter().enumerate() {
-                out.extend(if index == 0 { r#","artifacts":["# } else { "," }.bytes());
-                let header = &artifact.header;
-                add(&mut out, header.encoded_len(), || open_artifact(&recode(header)?)).await?;
-                for (index, piece) in artifact.parts.pieces.into_iter().enumerate() {
-                    out.extend((index > 0).then_some(b','));
-                    match piece {
-                        Piece::Fields(fields) => {
-                            add(&mut out, fields.len(), || parts(&Artifact::decode(&*fields)?.parts, form)).await?;
-                        }
-                        Piece::Long(part) => {
-                            let mut around = around_content(&part, form)?;
-                            let is_text = part.header.is_text();
-                            let mut pieces = part.content;
-                            out.extend(around.remove(0).bytes());
-                            for (copy, after) in around.iter().enumerate() {
-                                for piece in &mut pieces {
-                                    content(&mut out, piece, is_text)?;
-                                    if copy + 1 == around.len() {
-                                        *piece = Vec::new();
-                                    }
-                                    yield std::mem::take(&mut out);
+            if !artifacts.is_empty() {
+                json.begin_array("artifacts").map_err(Error::damaged)?;
+                for artifact in artifacts {
+                    let header = &artifact.header;
+                    let is_heavy = header.encoded_len() > HEAVY_BYTES;
+                    compute_if(is_heavy, || begin_artifact(&mut json, &recode(header)?)).await?;
+                    for piece in artifact.parts.pieces {
+                        match piece {
+                            Piece::Fields(fields) => {
+                                let add = || add_parts(&mut json, &Artifact::decode(&*fields)?.parts, form);
+                                compute_if(fields.len() > HEAVY_BYTES, add).await?;
+                            }
+                            Piece::Long(part) => {
+                                json.begin_item();
+                                yield take(&mut json.out);
+                                for await text in long_part(*part, form) {
+                                    yield text?;
                                 }
-                                out.extend(after.bytes());
                             }
                         }
+                        if json.out.len() >= PIECE_BYTES {
+                            yield take(&mut json.out);
+                        }
                     }
-                    if out.len() >= PIECE_BYTES {
-                        yield std::mem::take(&mut out);
+                    json.end_array();
+                    json.end_object();
+                }
+                json.end_array();
+            }
+            if !history.is_empty() {
+                json.begin_array("history").map_err(Error::damaged)?;
+                for encoded in history {
+                    let add = || add_message(&mut json, &Message::decode(&*encoded)?, form);
+                    compute_if(encoded.len() > HEAVY_BYTES, add).await?;
+                    if json.out.len() >= PIECE_BYTES {
+                        yield take(&mut json.out);
                     }
                 }
-                out.extend(b"]}");
+                json.end_array();
             }
-            out.extend(has_artifacts.then_some(b']'));
-            let has_history = !history.is_empty();
-            for (index, encoded) in history.into_iter().enumerate() {
-                out.extend(if index == 0 { r#","history":["# } else { "," }.bytes());
-                add(&mut out, encoded.len(), || message(&Message::decode(&*encoded)?, form)).await?;
-                if out.len() >= PIECE_BYTES {
-                    yield std::mem::take(&mut out);
-                }
-            }
-            out.extend(if has_history { "]}" } else { "}" }.bytes());
-            yield std::mem::take(&mut out);
+            json.end_object();
+            yield json.out;
         }
     }
 }
 
-/// Adds what `print` makes of `size` encoded bytes.
-async fn add(
-    out: &mut Vec<u8>,
-    size: usize,
-    print: impl FnOnce() -> Result<Vec<u8>>,
-) -> Result<()> {
-    compute_if(size > HEAVY_BYTES, print).await.map(|text| out.extend_from_slice(&text))
-}
-
-fn print(value: &impl serde::Serialize) -> Result<Vec<u8>> {
-    serde_json::to_vec(value).map_err(Error::damaged)
-}
-
-fn to_json(value: &impl serde::Serialize) -> Result<Json> {
+fn to_json(value: &impl Serialize) -> Result<Json> {
     serde_json::to_value(value).map_err(Error::damaged)
 }
 
 /// Prints a task that has no artifacts or history, and leaves its object open.
-fn open_task(task: Task, form: Form) -> Result<Vec<u8>> {
+fn begin_task(json: &mut JsonWriter, task: &Task, form: Form) -> Result<()> {
     require_id(&task.id)?;
-    let mut text = match form {
-        None => print(&task)?,
-        Some(old) => {
-            let mut task = to_json(&task)?;
-            old.task(&mut task);
-            print(&task)?
-        }
-    };
-    text.pop();
-    Ok(text)
+    json.begin_object();
+    let Some(old) = form else { return json.extend(task).map_err(Error::damaged) };
+    let mut task = to_json(task)?;
+    old.task(&mut task);
+    json.extend(&task).map_err(Error::damaged)
 }
 
-/// Prints an artifact that has no parts, up to where they begin.
-fn open_artifact(artifact: &Artifact) -> Result<Vec<u8>> {
+/// Prints an artifact that has no parts, and opens the array for them.
+fn begin_artifact(json: &mut JsonWriter, artifact: &Artifact) -> Result<()> {
     require_id(&artifact.artifact_id)?;
-    let mut text = print(artifact)?;
-    text.pop();
-    text.extend(br#","parts":["#);
-    Ok(text)
+    json.begin_object();
+    json.extend(artifact).map_err(Error::damaged)?;
+    json.begin_array("parts").map_err(Error::damaged)
 }
 
-/// An open object needs a field, since a comma follows it. Only a damaged log leaves the id out.
+/// Only a damaged log leaves an id out.
 fn require_id(id: &str) -> Result<()> {
     if id.is_empty() { Err(Error::damaged("a task or an artifact has no id")) } else { Ok(()) }
 }
 
-/// Prints parts with commas between them, and no brackets.
-fn parts(parts: &[Part], form: Form) -> Result<Vec<u8>> {
-    let mut text = match form {
-        None => print(&parts)?,
-        Some(old) => {
-            let mut content = json!({"parts": to_json(&parts)?});
-            old.parts(&mut content);
-            print(&content["parts"])?
-        }
-    };
-    text.pop();
-    text.remove(0);
-    Ok(text)
+fn add_parts(json: &mut JsonWriter, parts: &[Part], form: Form) -> Result<()> {
+    let Some(old) = form else { return json.extend(parts).map_err(Error::damaged) };
+    let mut content = json!({"parts": to_json(&parts)?});
+    old.parts(&mut content);
+    json.extend(&content["parts"]).map_err(Error::damaged)
 }
 
-fn message(message: &Message, form: Form) -> Result<Vec<u8>> {
-    let Some(old) = form else { return print(message) };
+fn add_message(json: &mut JsonWriter, message: &Message, form: Form) -> Result<()> {
+    let Some(old) = form else { return json.item(message).map_err(Error::damaged) };
     let mut message = to_json(message)?;
     old.message(&mut message);
-    print(&message)
+    json.item(&message).map_err(Error::damaged)
+}
+
+/// The JSON of a long part. Each piece of its content is freed once its last copy has been printed.
+fn long_part(mut part: LongPart, form: Form) -> impl Stream<Item = Result<Vec<u8>>> + Send {
+    try_stream! {
+        let mut around = around_content(&part, form)?.into_iter();
+        yield around.next().unwrap_or_default().into_bytes();
+        while let Some(after) = around.next() {
+            for piece in &mut part.content {
+                let printed = content(piece, part.header.is_text())?;
+                if around.len() == 0 {
+                    *piece = Vec::new();
+                }
+                yield printed;
+            }
+            yield after.into_bytes();
+        }
+    }
 }
 
 /// The JSON of a part before, between and after the copies of its content, which are found by printing
 /// a random stand-in. A file has two copies in the form that mixes both versions.
 fn around_content(part: &LongPart, form: Form) -> Result<Vec<String>> {
     let stand_in = Uuid::new_v4().to_string().into_bytes();
-    let mut printed = Vec::new();
-    content(&mut printed, &stand_in, part.header.is_text())?;
-    let whole = parts(&[part.header.clone().with_text_or_file(stand_in).into_part()?], form)?;
-    let whole = String::from_utf8_lossy(&whole);
+    let printed = content(&stand_in, part.header.is_text())?;
+    let mut whole = JsonWriter::default();
+    add_parts(&mut whole, &[part.header.clone().with_text_or_file(stand_in).into_part()?], form)?;
+    let whole = String::from_utf8_lossy(&whole.out);
     let printed = String::from_utf8_lossy(&printed);
     let around = Vec::from_iter(whole.split(&*printed).map(String::from));
     if around.len() > 1 { Ok(around) } else { Err(Error::internal("a part has no content")) }
 }
 
 /// Prints some of a text or a file as it stands inside a JSON string.
-fn content(out: &mut Vec<u8>, piece: &[u8], is_text: bool) -> Result<()> {
-    if is_text {
-        let quoted = print(&str::from_utf8(piece).map_err(Error::damaged)?)?;
-        out.extend_from_slice(&quoted[1..quoted.len() - 1]);
-    } else {
-        out.extend_from_slice(BASE64_STANDARD.encode(piece).as_bytes());
+fn content(piece: &[u8], is_text: bool) -> Result<Vec<u8>> {
+    if !is_text {
+        return Ok(BASE64_STANDARD.encode(piece).into_bytes());
     }
-    Ok(())
+    let mut json = JsonWriter::default();
+    json.out.reserve(piece.len());
+    json.extend(str::from_utf8(piece).map_err(Error::damaged)?).map_err(Error::damaged)?;
+    Ok(json.out)
 }
 
 #[cfg(test)]

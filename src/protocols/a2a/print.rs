@@ -10,6 +10,7 @@ use super::{OlderMethod, Translation};
 use crate::basics::budget::MemoryWait;
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Result};
+use crate::proto::json_writer::JsonWriter;
 use crate::proto::stream_response::Payload;
 use crate::proto::{ListTasksResponse, StreamResponse};
 use crate::task::PackedTask;
@@ -110,12 +111,12 @@ fn in_pieces(
         Reply::Page(tasks, rest) => {
             out.extend(br#"{"tasks":["#);
             let mut rest = to_json(&rest)?;
-            let mut end = b"]".to_vec();
             rest.as_object_mut().map(|fields| fields.remove("tasks"));
-            write(&mut end, &rest)?;
-            // The other fields continue the same object.
-            end[1] = b',';
-            (tasks, end)
+            let mut end = JsonWriter::default();
+            end.end_array();
+            end.extend(&rest).map_err(Error::internal)?;
+            end.end_object();
+            (tasks, end.out)
         }
         Reply::Update(_) => return Err(Error::internal("an update is printed whole")),
     };
