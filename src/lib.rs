@@ -39,6 +39,7 @@ mod tasks;
 mod transport;
 
 pub use auth::Auth;
+pub use basics::allowance::Allowance;
 pub use error::{BoxError, SetupError};
 pub use proto::json_text::JsonText;
 pub use protocols::GrpcService;

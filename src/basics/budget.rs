@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use crate::basics::backoff::Backoff;
@@ -30,6 +31,8 @@ pub(crate) struct Budget {
     /// The sum of `by_caller`. It changes only under that lock.
     used: AtomicUsize,
     by_caller: Mutex<HashMap<Arc<str>, usize>>,
+    /// Its one permit lets a turn's [allowances](super::allowance) grow beyond what is reserved for them.
+    overdraft: Arc<Semaphore>,
 }
 
 /// How long to wait for room.
@@ -51,7 +54,8 @@ pub(crate) struct Reservation {
 
 impl Budget {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { limit, used: AtomicUsize::new(0), by_caller: Mutex::default() })
+        let overdraft = Arc::new(Semaphore::new(1));
+        Arc::new(Self { limit, used: AtomicUsize::new(0), by_caller: Mutex::default(), overdraft })
     }
 
     /// An empty reservation.
@@ -141,6 +145,11 @@ impl Reservation {
         self.budget.is_under_pressure() && self.another().try_resize(1).is_err()
     }
 
+    /// The right to overdraw the budget, unless another has it.
+    pub(super) fn overdraft(&self) -> Option<OwnedSemaphorePermit> {
+        self.budget.overdraft.clone().try_acquire_owned().ok()
+    }
+
     fn try_with(&mut self, bytes: usize, multiple: usize) -> Result<()> {
         let limit = ByteSize(self.budget.limit as u64);
         if bytes > self.budget.largest_share() {
@@ -163,7 +172,7 @@ impl Reservation {
         if bytes == self.bytes {
             return true;
         }
-        let Budget { limit, used, by_caller } = &*self.budget;
+        let Budget { limit, used, by_caller, .. } = &*self.budget;
         let mut by_caller = by_caller.lock();
         let known = by_caller.get_mut(&self.caller);
         let own = (known.as_deref().unwrap_or(&0) - self.bytes).saturating_add(bytes);

@@ -1,5 +1,6 @@
 //! Small parts that any layer may use. None of them knows what a task is.
 
+pub(crate) mod allowance;
 pub(crate) mod backoff;
 pub(crate) mod budget;
 pub(crate) mod net;

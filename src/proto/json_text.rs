@@ -1,8 +1,12 @@
 //! JSON that only its agent reads: a checkpoint or a memory.
 
+use std::borrow::Cow;
+use std::fmt;
 use std::sync::OnceLock;
 
-use serde::de::{DeserializeOwned, Error as _, IgnoredAny};
+use serde::de::{
+    Deserialize, DeserializeOwned, Error as _, IgnoredAny, MapAccess, SeqAccess, Visitor,
+};
 use serde_json::{Deserializer, Value as Json};
 
 /// JSON that is kept as it was written, so that its keys keep their order and its numbers their digits.
@@ -18,12 +22,20 @@ pub struct JsonText {
 impl JsonText {
     /// Takes text that is one JSON value, nested at most 127 levels deep.
     pub fn new(text: String) -> serde_json::Result<Self> {
-        Self::checked_as::<Json>(text)
+        Self::checked_as::<Readable>(text)
     }
 
     /// As [`new`](Self::new), for text that must be an object.
     pub(crate) fn object(text: String) -> serde_json::Result<Self> {
-        Self::checked_as::<serde_json::Map<String, Json>>(text)
+        if !text.trim_ascii_start().starts_with('{') {
+            return Err(serde_json::Error::custom("expected an object"));
+        }
+        Self::new(text)
+    }
+
+    /// Whether `text` can be read back as a value.
+    pub(crate) fn is_readable(text: &[u8]) -> bool {
+        serde_json::from_slice::<Readable>(text).is_ok()
     }
 
     /// Takes text from the store, which was checked fully when it was written.
@@ -36,16 +48,25 @@ impl JsonText {
         Ok(Self { text, value: OnceLock::new() })
     }
 
-    /// The text of the value under `key` in `object`, which must be a valid JSON object.
-    pub(crate) fn member_of(object: &[u8], key: &str) -> Option<String> {
+    /// Takes the text of the member `key` out of an object, and leaves `null` in its place. The rest of
+    /// the object can then be parsed without it.
+    pub(crate) fn take_member(object: &mut Cow<'_, [u8]>, key: &str) -> Option<String> {
         let mut rest = crate::basics::text_file::without_bom(object);
-        loop {
-            let (name, _) = next_value::<String>(&mut rest)?;
+        let mut places = Vec::new();
+        while let Some((name, _)) = next_value::<String>(&mut rest) {
             let (IgnoredAny, value) = next_value(&mut rest)?;
             if name == key {
-                return utf8(value).ok();
+                let end = object.len() - rest.len();
+                places.push(end - value.len()..end);
             }
         }
+        let place = places.first()?.clone();
+        let text = utf8(&object[place.clone()]).ok()?;
+        // A key that is given twice stays, so that the parser can compare its values.
+        if places.len() == 1 {
+            *object = [&object[..place.start], b"null", &object[place.end..]].concat().into();
+        }
+        Some(text)
     }
 
     /// The text as it was written.
@@ -85,4 +106,79 @@ fn next_value<'a, T: DeserializeOwned>(rest: &mut &'a [u8]) -> Option<(T, &'a [u
     let value = values.next()?.ok()?;
     let length = values.byte_offset();
     Some((value, rest.split_off(..length)?))
+}
+
+/// Any JSON that can be parsed into a value. Unlike `IgnoredAny`, it is held to the parser's limits on
+/// nesting, numbers and escapes. Nothing of it is kept, since a tree takes many times the text's memory.
+struct Readable;
+
+impl<'de> Deserialize<'de> for Readable {
+    fn deserialize<D: serde::Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        source.deserialize_any(Self)
+    }
+}
+
+impl<'de> Visitor<'de> for Readable {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("any JSON value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_u64<E>(self, _: u64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_str<E>(self, _: &str) -> Result<Self, E> {
+        Ok(self)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self, A::Error> {
+        while items.next_element::<Self>()?.is_some() {}
+        Ok(self)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Self, A::Error> {
+        while members.next_entry::<Self, Self>()?.is_some() {}
+        Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_is_taken_exactly_if_it_can_be_parsed() {
+        let nested = |levels| "[".repeat(levels) + &"]".repeat(levels);
+        let texts = [r#"{"a":[1,-1,0.5,"b",true,null]}"#, "1e999", r#"{"\ud83d":1}"#, "1 2", ""];
+        for text in texts.map(String::from).into_iter().chain([nested(127), nested(128)]) {
+            let parses = serde_json::from_str::<Json>(&text).is_ok();
+            assert_eq!(JsonText::new(text.clone()).is_ok(), parses, "{text}");
+        }
+    }
+
+    #[test]
+    fn only_a_top_level_member_is_taken_out() {
+        let mut object = Cow::from(&br#"{"a": {"b": 1}, "b" : {"z":1, "y":2.0} }"#[..]);
+        assert_eq!(JsonText::take_member(&mut object, "c"), None);
+        assert_eq!(JsonText::take_member(&mut object, "b").unwrap(), r#"{"z":1, "y":2.0}"#);
+        assert_eq!(&*object, br#"{"a": {"b": 1}, "b" : null }"#);
+    }
 }

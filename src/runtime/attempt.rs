@@ -1,13 +1,12 @@
 //! One attempt at a turn: running the agent, and making sure that the turn gets an ending.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::{maybe_done, poll_immediate};
 use prost::Message as _;
-use serde_json::Value as Json;
 use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 use tracing::Instrument;
@@ -17,6 +16,7 @@ use super::children::Children;
 use super::clock::clock_after;
 use super::driver::TurnDriver;
 use super::{Incoming, Outcome, QuotaPermit, Read, Refused, Staged, Stopped, Turn, clock};
+use crate::basics::allowance::Allowance;
 use crate::basics::budget::Reservation;
 use crate::basics::supervise::catch_panic;
 use crate::error::{Error, Kind, Result, chain};
@@ -47,6 +47,16 @@ pub(super) struct Attempt {
     pub(super) only_reads_memory: AtomicBool,
     /// The memory of the last result that the agent looked up. Nobody knows when it drops one.
     looked_up: parking_lot::Mutex<Option<Reservation>>,
+    /// Most turns need none, so these are made on first use.
+    allowances: OnceLock<Allowances>,
+}
+
+/// What a turn holds of the private JSON that its agent has read. The agent's own allowances share an
+/// account with these.
+pub(super) struct Allowances {
+    pub(super) memory: Allowance,
+    /// The last checkpoint that the agent looked up.
+    pub(super) checkpoint: Allowance,
 }
 
 /// What earlier turns and attempts left.
@@ -87,6 +97,7 @@ impl Attempt {
             new_children: 0.into(),
             only_reads_memory: false.into(),
             looked_up: None.into(),
+            allowances: OnceLock::new(),
         });
         let incoming = Incoming {
             attempt: attempt.clone(),
@@ -200,6 +211,14 @@ impl Attempt {
         *self.looked_up.lock() = Some(reserved);
     }
 
+    pub(super) fn allowances(&self) -> &Allowances {
+        self.allowances.get_or_init(|| {
+            let TurnDriver { runner, writer, .. } = &self.turn;
+            let memory = Allowance::new(runner.reader.budget.open(&writer.scope.caller));
+            Allowances { checkpoint: memory.another(), memory }
+        })
+    }
+
     pub(super) fn stopped(&self) -> Stopped {
         Stopped::by(&self.turn.stop)
     }
@@ -240,7 +259,7 @@ impl Attempt {
             match json {
                 Some(json) if json.len() > limit => return Err(Error::too_large("request", limit)),
                 // What cannot be read back must not be stored.
-                Some(json) if serde_json::from_slice::<Json>(json).is_err() => {
+                Some(json) if !JsonText::is_readable(json) => {
                     return Err(Error::invalid(name, "is nested beyond the limit of 127 levels"));
                 }
                 _ => {}

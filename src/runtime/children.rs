@@ -181,6 +181,9 @@ impl Attempt {
     pub(super) async fn await_child(&self, key: &str) -> Result<Task, Stopped> {
         let Child { id, scope, .. } = self.stored_child(key, |_| ()).await?;
         let replica = self.turn.replica();
+        // The child may need this room in order to start.
+        self.allowances().memory.release();
+        self.allowances().checkpoint.release();
         let settled = || async {
             loop {
                 let mut follower = replica.followers.follow(id, &scope.caller);

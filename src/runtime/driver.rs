@@ -225,6 +225,10 @@ impl TurnDriver {
         let found = reader.find(&writer.scope, writer.id);
         let ((head, rows), checkpoint, waits) =
             tokio::try_join!(found, reader.checkpoint(writer.id), waits)?;
+        if let Some(checkpoint) = &checkpoint {
+            let need = reserved.bytes() + reader.charge_for(checkpoint);
+            reserved.try_resize(need.min(reader.budget.largest_estimate()))?;
+        }
         // If the task has gone on without this replica, the request that was read may be a later turn's.
         // This write then loses, which stops the turn.
         writer.verify_unless_at(head.version);

@@ -9,9 +9,10 @@ use uuid::Uuid;
 
 use super::intake::{RACE_RETRIES, contended};
 use super::{Abandoned, DAMAGED, Replica, ServedAgent, Staged, TaskWriter};
+use crate::basics::allowance::Allowance;
 use crate::basics::supervise::catch_panic;
 use crate::error::{BoxError, Error, Kind, Result, chain};
-use crate::proto::{JsonText, TaskState};
+use crate::proto::TaskState;
 use crate::store::{Head, Scope};
 use crate::task::{Input, StopReason};
 
@@ -128,8 +129,12 @@ async fn tell_agent(agent: &ServedAgent, writer: &TaskWriter) -> Result<(), BoxE
     if !writer.flushed().await {
         return Ok(());
     }
-    let checkpoint = writer.replica.reader.checkpoint(writer.id).await?;
-    let checkpoint = checkpoint.as_ref().map(JsonText::to_value);
+    let allowance = Allowance::new(writer.replica.reader.budget.open(&writer.scope.caller));
+    let stored = || writer.replica.reader.checkpoint(writer.id);
+    let checkpoint = match writer.replica.reader.private_json(&allowance, stored).await? {
+        Some(text) => Some(writer.replica.reader.parse(text, &allowance).await?),
+        None => None,
+    };
     let task = Abandoned { task_id: writer.id.to_string(), checkpoint };
     timeout(ABANDON_TIMEOUT, catch_panic(agent.code.abandon(task))).await??
 }

@@ -25,8 +25,11 @@ pub(super) struct Line {
 impl Line {
     /// Parses a line. The error says what is wrong, and may quote the line.
     pub(super) fn parse(text: &[u8]) -> Result<Self, String> {
-        check_weight(text.len(), || Weight::of_json(text))?;
-        let mut line = lossless::parse(text).map_err(|refusal| match refusal {
+        let mut text = text.into();
+        let checkpoint = JsonText::take_member(&mut text, "checkpoint");
+        let memory = JsonText::take_member(&mut text, "memory").filter(|it| it != "null");
+        check_weight(text.len(), || Weight::of_json(&text))?;
+        let mut line = lossless::parse(&text).map_err(|refusal| match refusal {
             ParseError::NotJson(cause) if cause.is_eof() => {
                 "it is not JSON: it ends inside a value; print each event on one line".into()
             }
@@ -34,12 +37,9 @@ impl Line {
             ParseError::Lossy(mismatch) => mismatch.to_string(),
         })?;
         let fields = line.as_object_mut().ok_or("it is not a JSON object")?;
-        let checkpoint = fields.remove("checkpoint");
-        let checkpoint = checkpoint.and_then(|_| JsonText::member_of(text, "checkpoint"));
         let checkpoint =
             checkpoint.map(JsonText::new).transpose().map_err(|it| format!("checkpoint: {it}"))?;
-        fields.retain(|_, value| !value.is_null());
-        let memory = fields.remove("memory").and_then(|_| JsonText::member_of(text, "memory"));
+        fields.retain(|key, value| !value.is_null() && key != "checkpoint" && key != "memory");
         let memory =
             memory.map(JsonText::object).transpose().map_err(|_| "memory: must be an object")?;
         let command = take_command(|key| fields.remove(key))?;

@@ -20,9 +20,15 @@ use tracing::Instrument;
 use crate::agents::process_group::{ProcessGroup, TERM_TIMEOUT, describe};
 use crate::agents::process_log::for_each_line;
 use crate::basics::backoff::Backoff;
-use crate::{BoxError, Incoming, Outcome, TaskHandle};
+use crate::{Allowance, BoxError, Incoming, Outcome, TaskHandle};
 
 const READ_BYTES: usize = 64 << 10;
+
+/// Output that is held is charged once it passes this size.
+const UNCHARGED_BYTES: usize = 4 * READ_BYTES;
+
+/// How many copies of that output exist at most, on its way to the disk.
+const COPIES: usize = 4;
 
 /// A service manager may send TERM to a program just before the server. So after a failure the server's
 /// own signal is awaited: for the first of these if TERM ended the program, and otherwise for the second.
@@ -54,6 +60,9 @@ pub(super) struct Process {
     stdout: Option<ChildStdout>,
     /// What has been read of stdout and not yet used.
     pub(super) output: BytesMut,
+    allowance: Allowance,
+    /// The output has grown large since its buffer was last replaced.
+    is_charged: bool,
     /// When the group gets SIGKILL. It is set once the group has been sent SIGTERM.
     kill_at: Option<Instant>,
     server_stopping: Shared<BoxFuture<'static, ()>>,
@@ -107,6 +116,8 @@ impl Process {
             stdout: child.stdout.take(),
             child,
             output: BytesMut::new(),
+            allowance: turn.allowance(),
+            is_charged: false,
             kill_at: None,
             server_stopping: turn.server_stopping().boxed().shared(),
             stderr_ended,
@@ -118,6 +129,7 @@ impl Process {
     /// Reads more of stdout into `output`, and returns false at its end. Once the program has
     /// exited, processes that it left running cannot keep the output open. It is safe to cancel.
     pub(super) async fn read(&mut self) -> io::Result<bool> {
+        self.charge_output().await.map_err(io::Error::other)?;
         self.output.reserve(READ_BYTES);
         while let Some(stdout) = &mut self.stdout {
             // The exit is checked first, so that constant output from child processes cannot hide
@@ -141,6 +153,20 @@ impl Process {
             }
         }
         Ok(false)
+    }
+
+    /// Waits until the memory budget has room for a long line or a file, or gives that room back.
+    async fn charge_output(&mut self) -> Result<(), BoxError> {
+        if self.output.len() > UNCHARGED_BYTES {
+            self.is_charged = true;
+            self.allowance.resize(COPIES * self.output.len()).await?;
+        } else if self.is_charged {
+            // What is left would otherwise keep the whole of the large buffer.
+            self.output = BytesMut::from(&*self.output);
+            self.is_charged = false;
+            self.allowance.resize(0).await?;
+        }
+        Ok(())
     }
 
     /// Waits for the program to exit, and says why it did not succeed, unless it did.
@@ -178,6 +204,7 @@ impl Process {
     /// Sends the group SIGTERM, and then SIGKILL if anything is left after [`TERM_TIMEOUT`].
     pub(super) async fn stop(mut self) {
         let deadline = self.terminate();
+        self.output.clear();
         let ended = async {
             while let Ok(true) = self.read().await {
                 self.output.clear();

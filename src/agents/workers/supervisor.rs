@@ -57,8 +57,11 @@ pub(super) async fn start(
             control: control.clone(),
             started: Arc::new(Some(started).into()),
         };
-        supervisors
-            .spawn(supervisor.run().instrument(tracing::info_span!("worker", tenant = agent, process)));
+        supervisors.spawn(supervisor.run().instrument(tracing::info_span!(
+            "worker",
+            tenant = agent,
+            process
+        )));
         first_runs.push(async { first_run.await.unwrap_or(Ok(())) });
     }
     let problem = match timeout(START_WAIT, try_join_all(first_runs)).await {
@@ -69,7 +72,10 @@ pub(super) async fn start(
             format!("the worker did not connect within {START_WAIT:?}")
         }
         Err(_) => {
-            tracing::warn!(tenant = agent, "a worker has not connected yet; turns will wait for it");
+            tracing::warn!(
+                tenant = agent,
+                "a worker has not connected yet; turns will wait for it"
+            );
             return Ok(supervisors);
         }
     };

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use serde_json::{Map, Value as Json};
 
 use super::Stopped;
+use crate::basics::allowance::Allowance;
 use crate::basics::trace::Trace;
 use crate::error::{BoxError, Error};
 use crate::proto::{JsonText, Message, Struct, Task};
@@ -119,7 +120,10 @@ impl Incoming {
     /// memory for each caller and context. Clients never see it.
     pub async fn memory(&self) -> Result<Map<String, Json>, BoxError> {
         let Some(memory) = self.memory_text().await? else { return Ok(Map::new()) };
-        Ok(serde_json::from_str(memory.as_str())?)
+        match Box::pin(self.reader().parse(memory, &self.attempt.allowances().memory)).await? {
+            Json::Object(memory) => Ok(memory),
+            _ => Err("the stored memory is not an object".into()),
+        }
     }
 
     /// As [`memory`](Self::memory), but as it was written. It is `None` if there is none.
@@ -130,8 +134,15 @@ impl Incoming {
         if self.task().is_none() && is_named_after(context, turn.writer.id) {
             return Ok(None);
         }
-        let read = turn.retry_or_fail(|| self.reader().memory(&turn.writer.scope, context));
-        let memory = Box::pin(read).await.ok_or_else(|| Stopped::by(&turn.stop))?;
+        let allowance = &self.attempt.allowances().memory;
+        let stored = || self.reader().memory(&turn.writer.scope, context);
+        let read = turn.retry_or_fail(|| self.reader().private_json(allowance, stored));
+        let memory = tokio::select! {
+            biased;
+            memory = Box::pin(read) => memory,
+            () = turn.stop.stopped() => None,
+        };
+        let memory = memory.ok_or_else(|| Stopped::by(&turn.stop))?;
         self.attempt.only_reads_memory.store(memory.is_some(), Ordering::Relaxed);
         Ok(memory)
     }
@@ -161,6 +172,12 @@ impl Incoming {
     /// The most bytes that one message, artifact update, checkpoint or memory may have.
     pub fn size_limit(&self) -> usize {
         self.attempt.turn.replica().reader.event_size_limit
+    }
+
+    /// An empty [`Allowance`], by which the agent counts memory of its own against its caller's share
+    /// of the server's budget.
+    pub fn allowance(&self) -> Allowance {
+        self.attempt.allowances().memory.another()
     }
 
     /// Completes when the turn is over, and says why.

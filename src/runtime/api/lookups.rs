@@ -89,14 +89,16 @@ impl Incoming {
 
     /// The last checkpoint of one of the caller's tasks.
     pub async fn checkpoint_of(&self, task_id: &str) -> Result<Option<Json>, BoxError> {
-        Ok(self.checkpoint_text_of(task_id).await?.as_ref().map(JsonText::to_value))
+        let Some(text) = self.checkpoint_text_of(task_id).await? else { return Ok(None) };
+        Ok(Some(self.reader().parse(text, &self.attempt.allowances().checkpoint).await?))
     }
 
     /// As [`checkpoint_of`](Self::checkpoint_of), but as it was written.
     pub async fn checkpoint_text_of(&self, task_id: &str) -> Result<Option<JsonText>, BoxError> {
         let read = || async {
             let Some(head) = self.head(task_id).await? else { return Ok(None) };
-            self.reader().checkpoint(head.id).await
+            let allowance = &self.attempt.allowances().checkpoint;
+            self.reader().private_json(allowance, || self.reader().checkpoint(head.id)).await
         };
         Ok(self.retry(read).await?)
     }

@@ -7,6 +7,7 @@ mod download;
 mod follower;
 mod followers;
 mod pending;
+mod private_json;
 mod reader;
 mod stop;
 mod task_writer;
