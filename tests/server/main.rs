@@ -7,6 +7,8 @@ mod support;
 mod access;
 mod admin;
 mod agent_api;
+#[cfg(target_os = "linux")]
+mod agents_bytes;
 mod background;
 mod backups;
 mod bindings;

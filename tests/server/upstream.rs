@@ -2,7 +2,7 @@
 
 mod answers;
 mod finding;
-mod mock;
+pub mod mock;
 mod outages;
 
 use a2ad::agents::{Demo, Upstream};

@@ -2,80 +2,99 @@
 
 use std::num::NonZeroUsize;
 
-use futures_util::TryStreamExt;
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
 use http::{StatusCode, header};
 use serde_json::Value as Json;
-use sse_core::{SseDecoder, SseEvent, SseStream, SseStreamError};
+use sse_core::{SseDecoder, SseEvent};
 use tokio_stream::Stream;
 
-use super::binding::{Events, LARGEST_ANSWER, UpstreamError, only};
+use super::binding::{Events, UpstreamError, only};
+use super::intake::Intake;
 use super::surrogates::Surrogates;
-use crate::basics::offload::{HEAVY_BYTES, compute_if};
+use crate::basics::offload::HEAVY_BYTES;
 use crate::proto::stream_response::Payload;
 use crate::proto::v0_3::{take, upgrade};
 use crate::proto::{StreamResponse, Task, json};
+use crate::task::Weight;
 
-pub(super) async fn result(response: reqwest::Response) -> Result<Json, UpstreamError> {
-    read(response, Ok).await
+pub(super) async fn result(
+    response: reqwest::Response,
+    intake: &Intake,
+) -> Result<Json, UpstreamError> {
+    read(response, intake, Ok).await
 }
 
 /// Reads a whole answer, and gives its result to `decode`.
 async fn read<T>(
     mut response: reqwest::Response,
-    decode: fn(Json) -> Result<T, UpstreamError>,
+    intake: &Intake,
+    decode: impl FnOnce(Json) -> Result<T, UpstreamError>,
 ) -> Result<T, UpstreamError> {
+    intake.begin().await?;
     let mut body = Vec::new();
-    while let Some(chunk) = response.chunk().await? {
-        body.extend(chunk);
-        if body.len() > LARGEST_ANSWER {
-            return Err(UpstreamError::Broken("its answer is too large".into()));
-        }
+    while let Some(chunk) = intake.wait(response.chunk()).await?? {
+        intake.add(chunk.len()).await?;
+        body.extend_from_slice(&chunk);
     }
     let parse = || unwrap(response.status(), Surrogates::default().parse(&body)).and_then(decode);
-    compute_if(body.len() > HEAVY_BYTES, parse).await
+    intake.decode(&body, Weight::of_json, parse).await
 }
 
-pub(super) async fn task(response: reqwest::Response) -> Result<Task, UpstreamError> {
-    match read(response, event).await? {
+pub(super) async fn task(
+    response: reqwest::Response,
+    intake: &Intake,
+) -> Result<Task, UpstreamError> {
+    match read(response, intake, |result| event(result, intake)).await? {
         Some(Payload::Task(task)) => Ok(task),
         _ => Err(UpstreamError::Broken("its answer is not a task".into())),
     }
 }
 
 /// The events of a stream, or the one of a plain answer.
-pub(super) async fn events(response: reqwest::Response) -> Result<Events, UpstreamError> {
+pub(super) async fn events(
+    response: reqwest::Response,
+    intake: &Intake,
+) -> Result<Events, UpstreamError> {
     let media_type =
         response.headers().get(header::CONTENT_TYPE).map(|it| it.as_bytes().to_ascii_lowercase());
     if response.status().is_success()
         && media_type.is_some_and(|it| it.starts_with(b"text/event-stream"))
     {
-        return Ok(decode_stream(response.bytes_stream().err_into()));
+        return Ok(decode_stream(response.bytes_stream().err_into(), intake.clone()));
     }
-    read(response, event).await.map(only)
+    read(response, intake, |result| event(result, intake)).await.map(only)
 }
 
 fn decode_stream(
-    body: impl Stream<Item = Result<bytes::Bytes, UpstreamError>> + Send + 'static,
+    body: impl Stream<Item = Result<Bytes, UpstreamError>> + Send + 'static,
+    intake: Intake,
 ) -> Events {
-    let limit = NonZeroUsize::new(LARGEST_ANSWER).expect("the limit is not zero");
-    let mut frames = SseStream::with_decoder(SseDecoder::with_limit(limit));
-    frames.attach(body);
-    let frames = frames.map_err(|error| match error {
-        SseStreamError::Inner(error) => error,
-        SseStreamError::PayloadTooLarge(cause) => UpstreamError::Broken(cause.to_string()),
-    });
+    // The intake limits an event's size.
+    let new_decoder = || SseDecoder::with_limit(NonZeroUsize::MAX);
+    let mut decoder = new_decoder();
     let mut surrogates = Surrogates::default();
-    Box::pin(async_stream::stream! {
-        for await frame in frames {
-            let decoded = match frame {
-                Ok(SseEvent::Message(frame)) => {
-                    let decode = || decode_frame(&frame.event, frame.data.trim(), &mut surrogates);
-                    compute_if(frame.data.len() > HEAVY_BYTES, decode).await
+    let mut body = Box::pin(body);
+    Box::pin(async_stream::try_stream! {
+        intake.begin().await?;
+        while let Some(chunk) = intake.wait(body.next()).await? {
+            let mut chunk = chunk?;
+            intake.add(chunk.len()).await?;
+            while let Some(frame) = decoder.next(&mut chunk) {
+                let frame = frame.map_err(|cause| UpstreamError::TooLarge(cause.to_string()))?;
+                let SseEvent::Message(frame) = frame else { continue };
+                if frame.data.len() > HEAVY_BYTES {
+                    // A decoder keeps a buffer as large as its largest event.
+                    decoder = new_decoder();
                 }
-                other => other.map(|_| None),
-            };
-            if let Some(item) = decoded.transpose() {
-                yield item;
+                let data = frame.data.trim();
+                let decode = || decode_frame(&frame.event, data, &mut surrogates, &intake);
+                let decoded = intake.decode(data.as_bytes(), Weight::of_json, decode).await?;
+                drop(frame);
+                if let Some(payload) = decoded {
+                    yield payload;
+                }
+                intake.begin().await?;
             }
         }
     })
@@ -85,6 +104,7 @@ fn decode_frame(
     name: &str,
     data: &str,
     surrogates: &mut Surrogates,
+    intake: &Intake,
 ) -> Result<Option<Payload>, UpstreamError> {
     let parsed = surrogates.parse(data.as_bytes());
     match (name, data.starts_with('{')) {
@@ -93,14 +113,18 @@ fn decode_frame(
         }
         // Servers also send pings and end markers as events.
         (_, false) => Ok(None),
-        (_, true) => unwrap(StatusCode::OK, parsed).and_then(event),
+        (_, true) => unwrap(StatusCode::OK, parsed).and_then(|result| event(result, intake)),
     }
 }
 
 /// Returns `None` for an event of a kind that a2ad does not know.
-fn event(result: Json) -> Result<Option<Payload>, UpstreamError> {
+fn event(result: Json, intake: &Intake) -> Result<Option<Payload>, UpstreamError> {
     let read = json::read::<StreamResponse>(upgrade::event(result));
-    read.map(|event| event.payload).map_err(|mismatch| UpstreamError::Broken(mismatch.to_string()))
+    let payload = read.map_err(|mismatch| UpstreamError::Broken(mismatch.to_string()))?.payload;
+    if let Some(payload) = &payload {
+        intake.keep(payload);
+    }
+    Ok(payload)
 }
 
 /// Takes a result out of its JSON-RPC envelope, if it has one, or turns it into an error.
@@ -150,7 +174,6 @@ fn classify(status: StatusCode, error: &Json) -> UpstreamError {
 
 #[cfg(test)]
 mod tests {
-    use bytes::Bytes;
     use futures_util::stream;
 
     use super::*;
@@ -164,7 +187,8 @@ mod tests {
         );
         for size in 1..body.len() {
             let pieces = body.as_bytes().chunks(size).map(|piece| Ok(Bytes::from(piece)));
-            let events: Vec<_> = decode_stream(stream::iter(pieces)).try_collect().await.unwrap();
+            let events: Vec<_> =
+                decode_stream(stream::iter(pieces), Intake::default()).try_collect().await.unwrap();
             assert_eq!(
                 events,
                 ["가", "b"].map(|text| Payload::Message(text.into())),

@@ -6,18 +6,22 @@ use futures_util::stream::BoxStream;
 use http::HeaderMap;
 use tonic::async_trait;
 
+use super::intake::Intake;
 use crate::proto::stream_response::Payload;
 use crate::proto::{SendMessageRequest, Task};
 
-/// The largest answer that is read, which may be a whole task.
-pub(super) const LARGEST_ANSWER: usize = 512 << 20;
+/// How much of an HTTP/2 stream may arrive before it is read.
+pub(super) const STREAM_WINDOW: u32 = 256 << 10;
+
+/// This is the most that HTTP/2 allows, so that streams which wait for memory hold no other up.
+pub(super) const CONNECTION_WINDOW: u32 = i32::MAX as u32;
 
 /// How long a connection, a card or a task may take, which covers an upstream's cold start.
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(45);
 
 pub(super) type Events = BoxStream<'static, Result<Payload, UpstreamError>>;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub(super) enum UpstreamError {
     /// The call did not reach the agent, so it is safe to make it again.
     #[error("the upstream is unavailable: {0}")]
@@ -33,6 +37,9 @@ pub(super) enum UpstreamError {
     /// The agent reported a fault of its own, or its answer makes no sense.
     #[error("the upstream went wrong: {0}")]
     Broken(String),
+    /// The answer does not fit into the memory budget.
+    #[error("the upstream's answer is too large: {0}")]
+    TooLarge(String),
 }
 
 impl UpstreamError {
@@ -55,7 +62,7 @@ impl UpstreamError {
         match self {
             Self::Down(_) => true,
             Self::Broken(cause) => cause.starts_with("-32000 "),
-            Self::Interrupted(_) | Self::NotFound | Self::Refused(_) => false,
+            Self::Interrupted(_) | Self::NotFound | Self::Refused(_) | Self::TooLarge(_) => false,
         }
     }
 }
@@ -66,12 +73,28 @@ pub(super) trait Binding: Send + Sync {
     async fn send(
         &self,
         headers: HeaderMap,
+        intake: &Intake,
         request: SendMessageRequest,
         streaming: bool,
     ) -> Result<Events, UpstreamError>;
-    async fn get(&self, headers: HeaderMap, id: &str) -> Result<Task, UpstreamError>;
-    async fn subscribe(&self, headers: HeaderMap, id: &str) -> Result<Events, UpstreamError>;
-    async fn cancel(&self, headers: HeaderMap, id: &str) -> Result<(), UpstreamError>;
+    async fn get(
+        &self,
+        headers: HeaderMap,
+        intake: &Intake,
+        id: &str,
+    ) -> Result<Task, UpstreamError>;
+    async fn subscribe(
+        &self,
+        headers: HeaderMap,
+        intake: &Intake,
+        id: &str,
+    ) -> Result<Events, UpstreamError>;
+    async fn cancel(
+        &self,
+        headers: HeaderMap,
+        intake: &Intake,
+        id: &str,
+    ) -> Result<(), UpstreamError>;
 }
 
 /// The events of an answer that is not a stream.

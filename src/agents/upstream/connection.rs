@@ -11,6 +11,7 @@ use super::UpstreamSettings;
 use super::binding::{Binding, CALL_TIMEOUT, UpstreamError};
 use super::grpc::Grpc;
 use super::http::{Dialect, Http};
+use super::intake::Intake;
 use crate::basics::net::{is_http, is_loopback};
 use crate::proto::{AgentCard, AgentInterface, is_our_version, new_id, v0_3};
 
@@ -152,7 +153,8 @@ impl Interface {
         };
         // Asking for a task that does not exist is harmless, and any answer of the agent's will do.
         if probe
-            && let Err(error) = binding.get(settings.headers.clone(), &new_id()).await
+            && let Err(error) =
+                binding.get(settings.headers.clone(), &Intake::default(), &new_id()).await
             && error.is_outage()
         {
             return Err(error.to_string());

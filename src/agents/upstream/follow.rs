@@ -175,7 +175,10 @@ impl<'a> RemoteFollower<'a> {
         };
         let headers = self.headers.clone();
         let id = self.remote.task_id.clone();
-        async move { connection.binding.subscribe(headers, &id).await }.try_flatten_stream().boxed()
+        let intake = self.upstream.intake.clone();
+        async move { connection.binding.subscribe(headers, &intake, &id).await }
+            .try_flatten_stream()
+            .boxed()
     }
 
     /// Forwards events until the stream is over, or until one ends the turn. That one is returned as a
@@ -389,6 +392,9 @@ impl<'a> RemoteFollower<'a> {
 /// Ends a turn whose remote task is gone, or has stayed out of reach.
 pub(super) fn give_up(task: TaskHandle, remote: &Remote, error: UpstreamError) -> AgentResult {
     tracing::warn!(%error, "giving the remote task up");
+    if let UpstreamError::TooLarge(cause) = &error {
+        return Ok(task.fail(format!("The upstream agent's answer is too large: {cause}.")));
+    }
     if !matches!(error, UpstreamError::NotFound) {
         return Ok(task.fail("The upstream agent stayed unavailable."));
     }

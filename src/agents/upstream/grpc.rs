@@ -2,21 +2,32 @@
 
 use std::time::Duration;
 
-use futures_util::{TryStreamExt, future};
+use bytes::Bytes;
 use http::HeaderMap;
+use http::uri::PathAndQuery;
+use prost::Message as _;
 use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
-use tonic::{Code, Request, Response, Status, Streaming, async_trait};
+use tonic::{Code, Request, Status, Streaming, async_trait};
 use url::Url;
 
-use super::binding::{Binding, CALL_TIMEOUT, Events, LARGEST_ANSWER, UpstreamError, only};
+use super::binding::{
+    Binding, CALL_TIMEOUT, CONNECTION_WINDOW, Events, STREAM_WINDOW, UpstreamError, only,
+};
+use super::grpc_frames::{Undecoded, charged};
+use super::intake::Intake;
 use crate::BoxError;
-use crate::proto::*;
+use crate::proto::stream_response::Payload;
+use crate::proto::{
+    CancelTaskRequest, GetTaskRequest, SendMessageRequest, StreamResponse, SubscribeToTaskRequest,
+    Task,
+};
+use crate::task::{Shape, Weight};
 
 const KEEPALIVE: Duration = Duration::from_secs(15);
 
 pub(super) struct Grpc {
-    client: A2aServiceClient<Channel>,
+    channel: Channel,
     tenant: String,
 }
 
@@ -24,14 +35,35 @@ impl Grpc {
     pub(super) fn new(url: &Url, tenant: String) -> Result<Self, BoxError> {
         let mut endpoint = Endpoint::from_shared(url.origin().ascii_serialization())?
             .connect_timeout(CALL_TIMEOUT)
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
             .tcp_keepalive(Some(KEEPALIVE))
             .tcp_keepalive_interval(Some(KEEPALIVE))
             .tcp_keepalive_retries(Some(3));
         if url.scheme() == "https" {
             endpoint = endpoint.tls_config(ClientTlsConfig::new().with_native_roots())?;
         }
-        let client = A2aServiceClient::new(endpoint.connect_lazy());
-        Ok(Self { client: client.max_decoding_message_size(LARGEST_ANSWER), tenant })
+        Ok(Self { channel: endpoint.connect_lazy(), tenant })
+    }
+
+    /// Makes a call. Its answers stay encoded, so that they can be weighed first.
+    async fn call(
+        &self,
+        method: &str,
+        headers: HeaderMap,
+        intake: &Intake,
+        request: impl prost::Message + 'static,
+    ) -> Result<Streaming<Bytes>, UpstreamError> {
+        let path = PathAndQuery::try_from(format!("/lf.a2a.v1.A2AService/{method}"));
+        let path = path.map_err(UpstreamError::down)?;
+        let request =
+            Request::from_parts(MetadataMap::from_headers(headers), Default::default(), request);
+        let channel = charged(self.channel.clone(), intake.clone());
+        // The intake limits an answer's size.
+        let mut client = tonic::client::Grpc::new(channel).max_decoding_message_size(usize::MAX);
+        client.ready().await.map_err(UpstreamError::down)?;
+        intake.begin().await?;
+        Ok(client.server_streaming(request, path, Undecoded::default()).await?.into_inner())
     }
 }
 
@@ -40,56 +72,102 @@ impl Binding for Grpc {
     async fn send(
         &self,
         headers: HeaderMap,
+        intake: &Intake,
         request: SendMessageRequest,
         streaming: bool,
     ) -> Result<Events, UpstreamError> {
-        let request = with(headers, SendMessageRequest { tenant: self.tenant.clone(), ..request });
-        Ok(match streaming {
-            true => events(self.client.clone().send_streaming_message(request).await?),
-            false => {
-                let answer = self.client.clone().send_message(request).await?.into_inner();
-                only(answer.payload.map(|answer| match answer {
-                    send_message_response::Payload::Task(task) => {
-                        stream_response::Payload::Task(task)
-                    }
-                    send_message_response::Payload::Message(reply) => {
-                        stream_response::Payload::Message(reply)
-                    }
-                }))
-            }
-        })
+        let request = SendMessageRequest { tenant: self.tenant.clone(), ..request };
+        if streaming {
+            let answers = self.call("SendStreamingMessage", headers, intake, request).await?;
+            return Ok(events(answers, intake.clone()));
+        }
+        // On the wire, a `SendMessageResponse` is a `StreamResponse` that holds a task or a message.
+        let answer = single(self.call("SendMessage", headers, intake, request).await?).await?;
+        event(&answer, intake).await.map(only)
     }
 
-    async fn get(&self, headers: HeaderMap, id: &str) -> Result<Task, UpstreamError> {
+    async fn get(
+        &self,
+        headers: HeaderMap,
+        intake: &Intake,
+        id: &str,
+    ) -> Result<Task, UpstreamError> {
         let request =
             GetTaskRequest { tenant: self.tenant.clone(), id: id.into(), history_length: None };
-        Ok(self.client.clone().get_task(with(headers, request)).await?.into_inner())
+        let answer = single(self.call("GetTask", headers, intake, request).await?).await?;
+        let decode = || {
+            let task = Task::decode(&*answer).map_err(malformed)?;
+            intake.keep_task(&task);
+            Ok(task)
+        };
+        intake.decode(&answer, |it| Weight::of_protobuf(Shape::Task, it), decode).await
     }
 
-    async fn subscribe(&self, headers: HeaderMap, id: &str) -> Result<Events, UpstreamError> {
+    async fn subscribe(
+        &self,
+        headers: HeaderMap,
+        intake: &Intake,
+        id: &str,
+    ) -> Result<Events, UpstreamError> {
         let request = SubscribeToTaskRequest { tenant: self.tenant.clone(), id: id.into() };
-        Ok(events(self.client.clone().subscribe_to_task(with(headers, request)).await?))
+        Ok(events(self.call("SubscribeToTask", headers, intake, request).await?, intake.clone()))
     }
 
-    async fn cancel(&self, headers: HeaderMap, id: &str) -> Result<(), UpstreamError> {
+    async fn cancel(
+        &self,
+        headers: HeaderMap,
+        intake: &Intake,
+        id: &str,
+    ) -> Result<(), UpstreamError> {
         let request =
             CancelTaskRequest { tenant: self.tenant.clone(), id: id.into(), metadata: None };
-        Ok(self.client.clone().cancel_task(with(headers, request)).await.map(drop)?)
+        single(self.call("CancelTask", headers, intake, request).await?).await.map(drop)
     }
 }
 
-fn with<T>(headers: HeaderMap, message: T) -> Request<T> {
-    Request::from_parts(MetadataMap::from_headers(headers), Default::default(), message)
+/// The answer of a method that has only one.
+async fn single(mut answers: Streaming<Bytes>) -> Result<Bytes, UpstreamError> {
+    let answer = answers.message().await?;
+    answers.trailers().await?;
+    answer.ok_or_else(|| UpstreamError::Broken("its answer is missing".into()))
 }
 
-fn events(response: Response<Streaming<StreamResponse>>) -> Events {
-    Box::pin(response.into_inner().err_into().try_filter_map(|event| future::ok(event.payload)))
+fn events(mut answers: Streaming<Bytes>, intake: Intake) -> Events {
+    Box::pin(async_stream::try_stream! {
+        while let Some(answer) = answers.message().await? {
+            let payload = event(&answer, &intake).await?;
+            drop(answer);
+            if let Some(payload) = payload {
+                yield payload;
+            }
+            intake.begin().await?;
+        }
+    })
+}
+
+/// Returns `None` for an event of a kind that a2ad does not know.
+async fn event(answer: &[u8], intake: &Intake) -> Result<Option<Payload>, UpstreamError> {
+    let decode = || {
+        let payload = StreamResponse::decode(answer).map_err(malformed)?.payload;
+        if let Some(payload) = &payload {
+            intake.keep(payload);
+        }
+        Ok(payload)
+    };
+    intake.decode(answer, |it| Weight::of_protobuf(Shape::StreamResponse, it), decode).await
+}
+
+fn malformed(cause: prost::DecodeError) -> UpstreamError {
+    UpstreamError::Broken(cause.to_string())
 }
 
 impl From<Status> for UpstreamError {
     fn from(status: Status) -> Self {
-        // Only a failure of the connection has a source.
-        if std::error::Error::source(&status).is_some() {
+        // Only a failure of the connection, or a refusal by the intake, has a source.
+        if let Some(source) = std::error::Error::source(&status) {
+            if let Some(refusal) = source.downcast_ref::<Self>() {
+                return refusal.clone();
+            }
             let never_connected = status.code() == Code::Unavailable;
             return if never_connected { Self::down(status) } else { Self::interrupted(status) };
         }
@@ -143,7 +221,11 @@ mod tests {
             let socket = TokioIo::new(listener.accept().await.unwrap().0);
             http2::Builder::new(TokioExecutor::new()).serve_connection(socket, page).await
         });
-        Grpc::new(&url, String::new()).unwrap().get(HeaderMap::new(), "id").await.unwrap_err()
+        Grpc::new(&url, String::new())
+            .unwrap()
+            .get(HeaderMap::new(), &Intake::default(), "id")
+            .await
+            .unwrap_err()
     }
 
     #[tokio::test]

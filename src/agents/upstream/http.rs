@@ -7,6 +7,7 @@ use url::Url;
 
 use super::answer;
 use super::binding::{Binding, Events, UpstreamError};
+use super::intake::Intake;
 use crate::proto::v0_3::downgrade::Downgrade;
 use crate::proto::v0_3::{set, take};
 use crate::proto::{SendMessageRequest, Task};
@@ -71,6 +72,7 @@ impl Binding for Http {
     async fn send(
         &self,
         headers: HeaderMap,
+        intake: &Intake,
         request: SendMessageRequest,
         streaming: bool,
     ) -> Result<Events, UpstreamError> {
@@ -92,24 +94,41 @@ impl Binding for Http {
                 take(&mut params["configuration"], "acceptedOutputModes").unwrap_or(json!([]));
             params["configuration"] = json!({"blocking": false, "acceptedOutputModes": modes});
         }
-        answer::events(self.call(headers, operation, params).await?).await
+        answer::events(self.call(headers, operation, params).await?, intake).await
     }
 
-    async fn get(&self, headers: HeaderMap, id: &str) -> Result<Task, UpstreamError> {
+    async fn get(
+        &self,
+        headers: HeaderMap,
+        intake: &Intake,
+        id: &str,
+    ) -> Result<Task, UpstreamError> {
         let operation = Operation("GetTask", "tasks/get", Method::GET, &["tasks", id]);
-        answer::task(self.call(headers, operation, json!({"id": id})).await?).await
+        answer::task(self.call(headers, operation, json!({"id": id})).await?, intake).await
     }
 
-    async fn subscribe(&self, headers: HeaderMap, id: &str) -> Result<Events, UpstreamError> {
+    async fn subscribe(
+        &self,
+        headers: HeaderMap,
+        intake: &Intake,
+        id: &str,
+    ) -> Result<Events, UpstreamError> {
         let path = ["tasks", &format!("{id}:subscribe")];
         let operation = Operation("SubscribeToTask", "tasks/resubscribe", Method::POST, &path);
-        answer::events(self.call(headers, operation, json!({"id": id})).await?).await
+        answer::events(self.call(headers, operation, json!({"id": id})).await?, intake).await
     }
 
-    async fn cancel(&self, headers: HeaderMap, id: &str) -> Result<(), UpstreamError> {
+    async fn cancel(
+        &self,
+        headers: HeaderMap,
+        intake: &Intake,
+        id: &str,
+    ) -> Result<(), UpstreamError> {
         let path = ["tasks", &format!("{id}:cancel")];
         let operation = Operation("CancelTask", "tasks/cancel", Method::POST, &path);
-        answer::result(self.call(headers, operation, json!({"id": id})).await?).await.map(drop)
+        answer::result(self.call(headers, operation, json!({"id": id})).await?, intake)
+            .await
+            .map(drop)
     }
 }
 

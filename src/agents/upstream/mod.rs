@@ -6,7 +6,9 @@ mod card;
 mod connection;
 mod follow;
 mod grpc;
+mod grpc_frames;
 mod http;
+mod intake;
 mod reconcile;
 mod remote;
 mod start;
@@ -22,8 +24,9 @@ use ::http::{HeaderMap, HeaderName, HeaderValue};
 use parking_lot::Mutex;
 use url::{Origin, Url};
 
-use binding::{CALL_TIMEOUT, UpstreamError};
+use binding::{CALL_TIMEOUT, CONNECTION_WINDOW, STREAM_WINDOW, UpstreamError};
 use connection::Connection;
+use intake::Intake;
 use remote::Remote;
 
 use crate::basics::net::parse_http_url;
@@ -39,7 +42,9 @@ const MOST_REDIRECTS: usize = 5;
 pub struct Upstream {
     settings: UpstreamSettings,
     /// This is forgotten when the upstream goes down, since it may come back at other addresses.
-    connection: Mutex<Option<Arc<Connection>>>,
+    connection: Arc<Mutex<Option<Arc<Connection>>>>,
+    /// Each turn works on a copy of the agent that has the turn's own intake.
+    intake: Intake,
 }
 
 #[derive(Clone)]
@@ -76,7 +81,11 @@ fn new_client(url: &Url) -> reqwest::Result<reqwest::Client> {
                 redirect.url().origin() == origin && redirect.previous().len() <= MOST_REDIRECTS;
             if stays { redirect.follow() } else { redirect.stop() }
         });
-        client.connect_timeout(CALL_TIMEOUT).redirect(policy)
+        client
+            .connect_timeout(CALL_TIMEOUT)
+            .redirect(policy)
+            .http2_initial_stream_window_size(STREAM_WINDOW)
+            .http2_initial_connection_window_size(CONNECTION_WINDOW)
     })
 }
 
@@ -100,7 +109,7 @@ impl Upstream {
             allowed_origins: Vec::new(),
             client,
         };
-        Ok(Self { settings, connection: Mutex::default() })
+        Ok(Self { settings, connection: Arc::default(), intake: Intake::default() })
     }
 
     /// Sends a header, such as `Authorization`, with every call. An interface at another origin than
@@ -142,7 +151,7 @@ impl Upstream {
 
     /// Reads the card again, and keeps the connection unless the card has changed.
     async fn connect(&self) -> Result<Arc<Connection>, UpstreamError> {
-        let (card, card_url) = card::fetch(&self.settings).await?;
+        let (card, card_url) = card::fetch(&self.settings, &self.intake).await?;
         if let Some(known) = self.connection.lock().clone().filter(|known| known.card == card) {
             return Ok(known);
         }
@@ -170,22 +179,19 @@ impl Upstream {
         result
     }
 
-    /// A copy that can outlive the turn that uses it.
-    fn detach(&self) -> Self {
-        Self {
-            settings: self.settings.clone(),
-            connection: Mutex::new(self.connection.lock().clone()),
-        }
+    /// A copy that shares the connection, and charges answers to `intake`.
+    fn with_intake(&self, intake: Intake) -> Self {
+        Self { settings: self.settings.clone(), connection: self.connection.clone(), intake }
     }
 }
 
 impl Agent for Upstream {
     async fn run(&self, turn: Turn) -> AgentResult {
-        start::run(self, turn).await
+        start::run(&self.with_intake(Intake::new(turn.allowance())), turn).await
     }
 
     async fn card(&self) -> Result<AgentCard, BoxError> {
-        Ok(self.connect().await?.card.clone())
+        Ok(self.with_intake(Intake::default()).connect().await?.card.clone())
     }
 
     fn card_max_age(&self) -> Option<Duration> {
@@ -202,7 +208,10 @@ impl Agent for Upstream {
 
     async fn abandon(&self, task: Abandoned) -> Result<(), BoxError> {
         let Some(checkpoint) = task.checkpoint else { return Ok(()) };
-        Ok(self.cancel(&serde_json::from_value::<Remote>(checkpoint)?).await?)
+        Ok(self
+            .with_intake(Intake::default())
+            .cancel(&serde_json::from_value::<Remote>(checkpoint)?)
+            .await?)
     }
 }
 

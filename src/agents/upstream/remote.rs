@@ -132,14 +132,15 @@ impl Upstream {
         remote: &Remote,
     ) -> Result<Task, UpstreamError> {
         let read = self.with_connection(async |connection| {
-            let read = connection.binding.get(headers.clone(), &remote.task_id);
+            let read = connection.binding.get(headers.clone(), &self.intake, &remote.task_id);
             timeout(CALL_TIMEOUT, read).await.map_err(UpstreamError::interrupted)?
         });
         Some(read.await?).filter(|task| !remote.is_another(task)).ok_or(UpstreamError::NotFound)
     }
 
     /// Reads the remote task, trying for up to `limit`. Only the upstream's own word that it does not
-    /// know the task is final: any other error may come from a gateway, or from a bad moment.
+    /// know the task is final, and a task that is too large. Any other error may come from a gateway, or
+    /// from a bad moment.
     pub(super) async fn read_through_outage(
         &self,
         headers: &HeaderMap,
@@ -151,9 +152,10 @@ impl Upstream {
         let mut logged = false;
         loop {
             match self.read(headers, remote).await {
-                Err(error)
-                    if !matches!(error, UpstreamError::NotFound) && began.elapsed() < limit =>
-                {
+                Err(error @ (UpstreamError::NotFound | UpstreamError::TooLarge(_))) => {
+                    return Err(error);
+                }
+                Err(error) if began.elapsed() < limit => {
                     if !std::mem::replace(&mut logged, true) {
                         tracing::warn!(%error, "cannot read the remote task; trying again");
                     }
@@ -205,7 +207,7 @@ impl Upstream {
                 }
                 _ => {
                     self.with_connection(async |it| {
-                        it.binding.cancel(headers.clone(), &remote.task_id).await
+                        it.binding.cancel(headers.clone(), &self.intake, &remote.task_id).await
                     })
                     .await
                 }
@@ -214,6 +216,8 @@ impl Upstream {
                 Err(error) if error.is_outage() => backoff.wait().await,
                 // It has ended already.
                 Err(UpstreamError::NotFound | UpstreamError::Refused(_)) => break,
+                // The cancel was answered, though with more than can be read.
+                Err(UpstreamError::TooLarge(_)) => break,
                 other => return other,
             }
         }

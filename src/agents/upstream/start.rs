@@ -174,9 +174,10 @@ async fn send(
         if let Some(stopped) = turn.stopped().now_or_never() {
             return Ok(Err(stopped));
         }
+        let intake = upstream.intake.clone();
         let mut opening = Box::pin(async move {
-            read_opening(connection.binding.send(headers, request, connection.streams()).await?)
-                .await
+            let sent = connection.binding.send(headers, &intake, request, connection.streams());
+            read_opening(sent.await?).await
         });
         let stopped = match unless_stopped(turn, &mut opening).await {
             Ok(opening) => return opening.map(Ok),
@@ -211,6 +212,7 @@ async fn read_opening(mut events: Events) -> Result<Opening, UpstreamError> {
                 reply = Some(follow::join_reply(so_far, more))
             }
             (Some(Ok(first)), said) => return Ok(Opening::Task(first.into(), said, events)),
+            (Some(Err(error @ UpstreamError::TooLarge(_))), _) => return Err(error),
             (Some(Err(error @ UpstreamError::Interrupted(_))), _) | (Some(Err(error)), Some(_)) => {
                 return Ok(Opening::CutOff(error));
             }
@@ -231,7 +233,7 @@ async fn cancel_detached(
     upstream: &Upstream,
     remote: impl Future<Output = Option<Remote>> + Send + 'static,
 ) {
-    let upstream = upstream.detach();
+    let upstream = upstream.with_intake(upstream.intake.clone());
     let cancel = async move { upstream.cancel(&remote.await.unwrap_or_default()).await };
     let logged = async move {
         if let Err(cause) =
