@@ -213,8 +213,8 @@ impl Attempt {
 
     pub(super) fn allowances(&self) -> &Allowances {
         self.allowances.get_or_init(|| {
-            let TurnDriver { runner, writer, .. } = &self.turn;
-            let memory = Allowance::new(runner.reader.budget.open(&writer.scope.caller));
+            let writer = &self.turn.writer;
+            let memory = Allowance::new(writer.replica.reader.budget.open(&writer.scope.caller));
             Allowances { checkpoint: memory.another(), memory }
         })
     }

@@ -9,8 +9,8 @@ use serde_json::Value as Json;
 use sse_core::{SseDecoder, SseEvent};
 use tokio_stream::Stream;
 
+use super::answer_memory::AnswerMemory;
 use super::binding::{Events, UpstreamError, only};
-use super::intake::Intake;
 use super::surrogates::Surrogates;
 use crate::basics::offload::HEAVY_BYTES;
 use crate::proto::stream_response::Payload;
@@ -20,32 +20,32 @@ use crate::task::Weight;
 
 pub(super) async fn result(
     response: reqwest::Response,
-    intake: &Intake,
+    answer_memory: &AnswerMemory,
 ) -> Result<Json, UpstreamError> {
-    read(response, intake, Ok).await
+    read(response, answer_memory, Ok).await
 }
 
 /// Reads a whole answer, and gives its result to `decode`.
 async fn read<T>(
     mut response: reqwest::Response,
-    intake: &Intake,
+    answer_memory: &AnswerMemory,
     decode: impl FnOnce(Json) -> Result<T, UpstreamError>,
 ) -> Result<T, UpstreamError> {
-    intake.begin().await?;
+    answer_memory.begin().await?;
     let mut body = Vec::new();
-    while let Some(chunk) = intake.wait(response.chunk()).await?? {
-        intake.add(chunk.len()).await?;
+    while let Some(chunk) = answer_memory.wait(response.chunk()).await?? {
+        answer_memory.add(chunk.len()).await?;
         body.extend_from_slice(&chunk);
     }
     let parse = || unwrap(response.status(), Surrogates::default().parse(&body)).and_then(decode);
-    intake.decode(&body, Weight::of_json, parse).await
+    answer_memory.decode(&body, Weight::of_json, parse).await
 }
 
 pub(super) async fn task(
     response: reqwest::Response,
-    intake: &Intake,
+    answer_memory: &AnswerMemory,
 ) -> Result<Task, UpstreamError> {
-    match read(response, intake, |result| event(result, intake)).await? {
+    match read(response, answer_memory, |result| event(result, answer_memory)).await? {
         Some(Payload::Task(task)) => Ok(task),
         _ => Err(UpstreamError::Broken("its answer is not a task".into())),
     }
@@ -54,32 +54,32 @@ pub(super) async fn task(
 /// The events of a stream, or the one of a plain answer.
 pub(super) async fn events(
     response: reqwest::Response,
-    intake: &Intake,
+    answer_memory: &AnswerMemory,
 ) -> Result<Events, UpstreamError> {
     let media_type =
         response.headers().get(header::CONTENT_TYPE).map(|it| it.as_bytes().to_ascii_lowercase());
     if response.status().is_success()
         && media_type.is_some_and(|it| it.starts_with(b"text/event-stream"))
     {
-        return Ok(decode_stream(response.bytes_stream().err_into(), intake.clone()));
+        return Ok(decode_stream(response.bytes_stream().err_into(), answer_memory.clone()));
     }
-    read(response, intake, |result| event(result, intake)).await.map(only)
+    read(response, answer_memory, |result| event(result, answer_memory)).await.map(only)
 }
 
 fn decode_stream(
     body: impl Stream<Item = Result<Bytes, UpstreamError>> + Send + 'static,
-    intake: Intake,
+    answer_memory: AnswerMemory,
 ) -> Events {
-    // The intake limits an event's size.
+    // The answer_memory limits an event's size.
     let new_decoder = || SseDecoder::with_limit(NonZeroUsize::MAX);
     let mut decoder = new_decoder();
     let mut surrogates = Surrogates::default();
     let mut body = Box::pin(body);
     Box::pin(async_stream::try_stream! {
-        intake.begin().await?;
-        while let Some(chunk) = intake.wait(body.next()).await? {
+        answer_memory.begin().await?;
+        while let Some(chunk) = answer_memory.wait(body.next()).await? {
             let mut chunk = chunk?;
-            intake.add(chunk.len()).await?;
+            answer_memory.add(chunk.len()).await?;
             while let Some(frame) = decoder.next(&mut chunk) {
                 let frame = frame.map_err(|cause| UpstreamError::TooLarge(cause.to_string()))?;
                 let SseEvent::Message(frame) = frame else { continue };
@@ -88,13 +88,13 @@ fn decode_stream(
                     decoder = new_decoder();
                 }
                 let data = frame.data.trim();
-                let decode = || decode_frame(&frame.event, data, &mut surrogates, &intake);
-                let decoded = intake.decode(data.as_bytes(), Weight::of_json, decode).await?;
+                let decode = || decode_frame(&frame.event, data, &mut surrogates, &answer_memory);
+                let decoded = answer_memory.decode(data.as_bytes(), Weight::of_json, decode).await?;
                 drop(frame);
                 if let Some(payload) = decoded {
                     yield payload;
                 }
-                intake.begin().await?;
+                answer_memory.begin().await?;
             }
         }
     })
@@ -104,7 +104,7 @@ fn decode_frame(
     name: &str,
     data: &str,
     surrogates: &mut Surrogates,
-    intake: &Intake,
+    answer_memory: &AnswerMemory,
 ) -> Result<Option<Payload>, UpstreamError> {
     let parsed = surrogates.parse(data.as_bytes());
     match (name, data.starts_with('{')) {
@@ -113,16 +113,16 @@ fn decode_frame(
         }
         // Servers also send pings and end markers as events.
         (_, false) => Ok(None),
-        (_, true) => unwrap(StatusCode::OK, parsed).and_then(|result| event(result, intake)),
+        (_, true) => unwrap(StatusCode::OK, parsed).and_then(|result| event(result, answer_memory)),
     }
 }
 
 /// Returns `None` for an event of a kind that a2ad does not know.
-fn event(result: Json, intake: &Intake) -> Result<Option<Payload>, UpstreamError> {
+fn event(result: Json, answer_memory: &AnswerMemory) -> Result<Option<Payload>, UpstreamError> {
     let read = json::read::<StreamResponse>(upgrade::event(result));
     let payload = read.map_err(|mismatch| UpstreamError::Broken(mismatch.to_string()))?.payload;
     if let Some(payload) = &payload {
-        intake.keep(payload);
+        answer_memory.keep(payload);
     }
     Ok(payload)
 }
@@ -187,8 +187,10 @@ mod tests {
         );
         for size in 1..body.len() {
             let pieces = body.as_bytes().chunks(size).map(|piece| Ok(Bytes::from(piece)));
-            let events: Vec<_> =
-                decode_stream(stream::iter(pieces), Intake::default()).try_collect().await.unwrap();
+            let events: Vec<_> = decode_stream(stream::iter(pieces), AnswerMemory::default())
+                .try_collect()
+                .await
+                .unwrap();
             assert_eq!(
                 events,
                 ["가", "b"].map(|text| Payload::Message(text.into())),

@@ -6,7 +6,7 @@ use futures_util::stream::BoxStream;
 use http::HeaderMap;
 use tonic::async_trait;
 
-use super::intake::Intake;
+use super::answer_memory::AnswerMemory;
 use crate::proto::stream_response::Payload;
 use crate::proto::{SendMessageRequest, Task};
 
@@ -73,26 +73,26 @@ pub(super) trait Binding: Send + Sync {
     async fn send(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         request: SendMessageRequest,
         streaming: bool,
     ) -> Result<Events, UpstreamError>;
     async fn get(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         id: &str,
     ) -> Result<Task, UpstreamError>;
     async fn subscribe(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         id: &str,
     ) -> Result<Events, UpstreamError>;
     async fn cancel(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         id: &str,
     ) -> Result<(), UpstreamError>;
 }

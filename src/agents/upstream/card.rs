@@ -3,8 +3,8 @@
 use serde_json::{Value as Json, json};
 use url::Url;
 
+use super::answer_memory::AnswerMemory;
 use super::binding::{CALL_TIMEOUT, UpstreamError};
-use super::intake::Intake;
 use super::{UpstreamSettings, answer};
 use crate::proto::v0_3::set;
 use crate::proto::{AgentCard, json};
@@ -12,7 +12,7 @@ use crate::proto::{AgentCard, json};
 /// Returns the card, with the interfaces of a 0.3 card as 1.0 lists them, and where it was found.
 pub(super) async fn fetch(
     settings: &UpstreamSettings,
-    intake: &Intake,
+    answer_memory: &AnswerMemory,
 ) -> Result<(AgentCard, Url), UpstreamError> {
     let client = settings.client(&settings.url)?;
     let mut failures = Vec::new();
@@ -22,7 +22,7 @@ pub(super) async fn fetch(
         // If the server cannot be reached at one path, it cannot at the others.
         match answer::result(
             request.send().await.map_err(|it| UpstreamError::down(it.without_url()))?,
-            intake,
+            answer_memory,
         )
         .await
         {

@@ -8,10 +8,10 @@ use tokio::time::timeout;
 use url::Url;
 
 use super::UpstreamSettings;
+use super::answer_memory::AnswerMemory;
 use super::binding::{Binding, CALL_TIMEOUT, UpstreamError};
 use super::grpc::Grpc;
 use super::http::{Dialect, Http};
-use super::intake::Intake;
 use crate::basics::net::{is_http, is_loopback};
 use crate::proto::{AgentCard, AgentInterface, is_our_version, new_id, v0_3};
 
@@ -154,7 +154,7 @@ impl Interface {
         // Asking for a task that does not exist is harmless, and any answer of the agent's will do.
         if probe
             && let Err(error) =
-                binding.get(settings.headers.clone(), &Intake::default(), &new_id()).await
+                binding.get(settings.headers.clone(), &AnswerMemory::default(), &new_id()).await
             && error.is_outage()
         {
             return Err(error.to_string());

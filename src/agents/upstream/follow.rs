@@ -175,8 +175,8 @@ impl<'a> RemoteFollower<'a> {
         };
         let headers = self.headers.clone();
         let id = self.remote.task_id.clone();
-        let intake = self.upstream.intake.clone();
-        async move { connection.binding.subscribe(headers, &intake, &id).await }
+        let answer_memory = self.upstream.answer_memory.clone();
+        async move { connection.binding.subscribe(headers, &answer_memory, &id).await }
             .try_flatten_stream()
             .boxed()
     }

@@ -11,11 +11,11 @@ use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Request, Status, Streaming, async_trait};
 use url::Url;
 
+use super::answer_memory::AnswerMemory;
 use super::binding::{
     Binding, CALL_TIMEOUT, CONNECTION_WINDOW, Events, STREAM_WINDOW, UpstreamError, only,
 };
 use super::grpc_frames::{Undecoded, charged};
-use super::intake::Intake;
 use crate::BoxError;
 use crate::proto::stream_response::Payload;
 use crate::proto::{
@@ -51,18 +51,18 @@ impl Grpc {
         &self,
         method: &str,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         request: impl prost::Message + 'static,
     ) -> Result<Streaming<Bytes>, UpstreamError> {
         let path = PathAndQuery::try_from(format!("/lf.a2a.v1.A2AService/{method}"));
         let path = path.map_err(UpstreamError::down)?;
         let request =
             Request::from_parts(MetadataMap::from_headers(headers), Default::default(), request);
-        let channel = charged(self.channel.clone(), intake.clone());
-        // The intake limits an answer's size.
+        let channel = charged(self.channel.clone(), answer_memory.clone());
+        // The answer_memory limits an answer's size.
         let mut client = tonic::client::Grpc::new(channel).max_decoding_message_size(usize::MAX);
         client.ready().await.map_err(UpstreamError::down)?;
-        intake.begin().await?;
+        answer_memory.begin().await?;
         Ok(client.server_streaming(request, path, Undecoded::default()).await?.into_inner())
     }
 }
@@ -72,56 +72,61 @@ impl Binding for Grpc {
     async fn send(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         request: SendMessageRequest,
         streaming: bool,
     ) -> Result<Events, UpstreamError> {
         let request = SendMessageRequest { tenant: self.tenant.clone(), ..request };
         if streaming {
-            let answers = self.call("SendStreamingMessage", headers, intake, request).await?;
-            return Ok(events(answers, intake.clone()));
+            let answers =
+                self.call("SendStreamingMessage", headers, answer_memory, request).await?;
+            return Ok(events(answers, answer_memory.clone()));
         }
         // On the wire, a `SendMessageResponse` is a `StreamResponse` that holds a task or a message.
-        let answer = single(self.call("SendMessage", headers, intake, request).await?).await?;
-        event(&answer, intake).await.map(only)
+        let answer =
+            single(self.call("SendMessage", headers, answer_memory, request).await?).await?;
+        event(&answer, answer_memory).await.map(only)
     }
 
     async fn get(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         id: &str,
     ) -> Result<Task, UpstreamError> {
         let request =
             GetTaskRequest { tenant: self.tenant.clone(), id: id.into(), history_length: None };
-        let answer = single(self.call("GetTask", headers, intake, request).await?).await?;
+        let answer = single(self.call("GetTask", headers, answer_memory, request).await?).await?;
         let decode = || {
             let task = Task::decode(&*answer).map_err(malformed)?;
-            intake.keep_task(&task);
+            answer_memory.keep_task(&task);
             Ok(task)
         };
-        intake.decode(&answer, |it| Weight::of_protobuf(Shape::Task, it), decode).await
+        answer_memory.decode(&answer, |it| Weight::of_protobuf(Shape::Task, it), decode).await
     }
 
     async fn subscribe(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         id: &str,
     ) -> Result<Events, UpstreamError> {
         let request = SubscribeToTaskRequest { tenant: self.tenant.clone(), id: id.into() };
-        Ok(events(self.call("SubscribeToTask", headers, intake, request).await?, intake.clone()))
+        Ok(events(
+            self.call("SubscribeToTask", headers, answer_memory, request).await?,
+            answer_memory.clone(),
+        ))
     }
 
     async fn cancel(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         id: &str,
     ) -> Result<(), UpstreamError> {
         let request =
             CancelTaskRequest { tenant: self.tenant.clone(), id: id.into(), metadata: None };
-        single(self.call("CancelTask", headers, intake, request).await?).await.map(drop)
+        single(self.call("CancelTask", headers, answer_memory, request).await?).await.map(drop)
     }
 }
 
@@ -132,29 +137,32 @@ async fn single(mut answers: Streaming<Bytes>) -> Result<Bytes, UpstreamError> {
     answer.ok_or_else(|| UpstreamError::Broken("its answer is missing".into()))
 }
 
-fn events(mut answers: Streaming<Bytes>, intake: Intake) -> Events {
+fn events(mut answers: Streaming<Bytes>, answer_memory: AnswerMemory) -> Events {
     Box::pin(async_stream::try_stream! {
         while let Some(answer) = answers.message().await? {
-            let payload = event(&answer, &intake).await?;
+            let payload = event(&answer, &answer_memory).await?;
             drop(answer);
             if let Some(payload) = payload {
                 yield payload;
             }
-            intake.begin().await?;
+            answer_memory.begin().await?;
         }
     })
 }
 
 /// Returns `None` for an event of a kind that a2ad does not know.
-async fn event(answer: &[u8], intake: &Intake) -> Result<Option<Payload>, UpstreamError> {
+async fn event(
+    answer: &[u8],
+    answer_memory: &AnswerMemory,
+) -> Result<Option<Payload>, UpstreamError> {
     let decode = || {
         let payload = StreamResponse::decode(answer).map_err(malformed)?.payload;
         if let Some(payload) = &payload {
-            intake.keep(payload);
+            answer_memory.keep(payload);
         }
         Ok(payload)
     };
-    intake.decode(answer, |it| Weight::of_protobuf(Shape::StreamResponse, it), decode).await
+    answer_memory.decode(answer, |it| Weight::of_protobuf(Shape::StreamResponse, it), decode).await
 }
 
 fn malformed(cause: prost::DecodeError) -> UpstreamError {
@@ -163,7 +171,7 @@ fn malformed(cause: prost::DecodeError) -> UpstreamError {
 
 impl From<Status> for UpstreamError {
     fn from(status: Status) -> Self {
-        // Only a failure of the connection, or a refusal by the intake, has a source.
+        // Only a failure of the connection, or a refusal by the answer_memory, has a source.
         if let Some(source) = std::error::Error::source(&status) {
             if let Some(refusal) = source.downcast_ref::<Self>() {
                 return refusal.clone();
@@ -223,7 +231,7 @@ mod tests {
         });
         Grpc::new(&url, String::new())
             .unwrap()
-            .get(HeaderMap::new(), &Intake::default(), "id")
+            .get(HeaderMap::new(), &AnswerMemory::default(), "id")
             .await
             .unwrap_err()
     }

@@ -14,23 +14,24 @@ use tonic_prost::ProstEncoder;
 use tower::ServiceExt;
 use tower::util::BoxService;
 
+use super::answer_memory::AnswerMemory;
 use super::binding::UpstreamError;
-use super::intake::Intake;
 
-/// A channel whose answers are read only while `intake` has room for them.
+/// A channel whose answers are read only while `answer_memory` has room for them.
 pub(super) fn charged(
     channel: Channel,
-    intake: Intake,
+    answer_memory: AnswerMemory,
 ) -> BoxService<Request<Body>, Response<Body>, tonic::transport::Error> {
-    let charge = move |response: Response<Body>| response.map(|body| charged_body(body, intake));
+    let charge =
+        move |response: Response<Body>| response.map(|body| charged_body(body, answer_memory));
     BoxService::new(ServiceExt::<Request<Body>>::map_response(channel, charge))
 }
 
-fn charged_body(mut body: Body, intake: Intake) -> Body {
+fn charged_body(mut body: Body, answer_memory: AnswerMemory) -> Body {
     let frames = async_stream::try_stream! {
-        while let Some(frame) = intake.wait(body.frame()).await.map_err(as_source)? {
+        while let Some(frame) = answer_memory.wait(body.frame()).await.map_err(as_source)? {
             let frame = frame?;
-            intake.add(frame.data_ref().map_or(0, Bytes::len)).await.map_err(as_source)?;
+            answer_memory.add(frame.data_ref().map_or(0, Bytes::len)).await.map_err(as_source)?;
             yield frame;
         }
     };

@@ -6,8 +6,8 @@ use tonic::async_trait;
 use url::Url;
 
 use super::answer;
+use super::answer_memory::AnswerMemory;
 use super::binding::{Binding, Events, UpstreamError};
-use super::intake::Intake;
 use crate::proto::v0_3::downgrade::Downgrade;
 use crate::proto::v0_3::{set, take};
 use crate::proto::{SendMessageRequest, Task};
@@ -72,7 +72,7 @@ impl Binding for Http {
     async fn send(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         request: SendMessageRequest,
         streaming: bool,
     ) -> Result<Events, UpstreamError> {
@@ -94,39 +94,39 @@ impl Binding for Http {
                 take(&mut params["configuration"], "acceptedOutputModes").unwrap_or(json!([]));
             params["configuration"] = json!({"blocking": false, "acceptedOutputModes": modes});
         }
-        answer::events(self.call(headers, operation, params).await?, intake).await
+        answer::events(self.call(headers, operation, params).await?, answer_memory).await
     }
 
     async fn get(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         id: &str,
     ) -> Result<Task, UpstreamError> {
         let operation = Operation("GetTask", "tasks/get", Method::GET, &["tasks", id]);
-        answer::task(self.call(headers, operation, json!({"id": id})).await?, intake).await
+        answer::task(self.call(headers, operation, json!({"id": id})).await?, answer_memory).await
     }
 
     async fn subscribe(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         id: &str,
     ) -> Result<Events, UpstreamError> {
         let path = ["tasks", &format!("{id}:subscribe")];
         let operation = Operation("SubscribeToTask", "tasks/resubscribe", Method::POST, &path);
-        answer::events(self.call(headers, operation, json!({"id": id})).await?, intake).await
+        answer::events(self.call(headers, operation, json!({"id": id})).await?, answer_memory).await
     }
 
     async fn cancel(
         &self,
         headers: HeaderMap,
-        intake: &Intake,
+        answer_memory: &AnswerMemory,
         id: &str,
     ) -> Result<(), UpstreamError> {
         let path = ["tasks", &format!("{id}:cancel")];
         let operation = Operation("CancelTask", "tasks/cancel", Method::POST, &path);
-        answer::result(self.call(headers, operation, json!({"id": id})).await?, intake)
+        answer::result(self.call(headers, operation, json!({"id": id})).await?, answer_memory)
             .await
             .map(drop)
     }

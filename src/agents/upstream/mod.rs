@@ -1,6 +1,7 @@
 //! A durable proxy for another A2A agent, of version 1.0 or 0.3.
 
 mod answer;
+mod answer_memory;
 mod binding;
 mod card;
 mod connection;
@@ -8,7 +9,6 @@ mod follow;
 mod grpc;
 mod grpc_frames;
 mod http;
-mod intake;
 mod reconcile;
 mod remote;
 mod start;
@@ -24,9 +24,9 @@ use ::http::{HeaderMap, HeaderName, HeaderValue};
 use parking_lot::Mutex;
 use url::{Origin, Url};
 
+use answer_memory::AnswerMemory;
 use binding::{CALL_TIMEOUT, CONNECTION_WINDOW, STREAM_WINDOW, UpstreamError};
 use connection::Connection;
-use intake::Intake;
 use remote::Remote;
 
 use crate::basics::net::parse_http_url;
@@ -43,8 +43,8 @@ pub struct Upstream {
     settings: UpstreamSettings,
     /// This is forgotten when the upstream goes down, since it may come back at other addresses.
     connection: Arc<Mutex<Option<Arc<Connection>>>>,
-    /// Each turn works on a copy of the agent that has the turn's own intake.
-    intake: Intake,
+    /// Each turn works on a copy of the agent that has the turn's own answer_memory.
+    answer_memory: AnswerMemory,
 }
 
 #[derive(Clone)]
@@ -109,7 +109,7 @@ impl Upstream {
             allowed_origins: Vec::new(),
             client,
         };
-        Ok(Self { settings, connection: Arc::default(), intake: Intake::default() })
+        Ok(Self { settings, connection: Arc::default(), answer_memory: AnswerMemory::default() })
     }
 
     /// Sends a header, such as `Authorization`, with every call. An interface at another origin than
@@ -151,7 +151,7 @@ impl Upstream {
 
     /// Reads the card again, and keeps the connection unless the card has changed.
     async fn connect(&self) -> Result<Arc<Connection>, UpstreamError> {
-        let (card, card_url) = card::fetch(&self.settings, &self.intake).await?;
+        let (card, card_url) = card::fetch(&self.settings, &self.answer_memory).await?;
         if let Some(known) = self.connection.lock().clone().filter(|known| known.card == card) {
             return Ok(known);
         }
@@ -179,19 +179,19 @@ impl Upstream {
         result
     }
 
-    /// A copy that shares the connection, and charges answers to `intake`.
-    fn with_intake(&self, intake: Intake) -> Self {
-        Self { settings: self.settings.clone(), connection: self.connection.clone(), intake }
+    /// A copy that shares the connection, and charges answers to `answer_memory`.
+    fn with_intake(&self, answer_memory: AnswerMemory) -> Self {
+        Self { settings: self.settings.clone(), connection: self.connection.clone(), answer_memory }
     }
 }
 
 impl Agent for Upstream {
     async fn run(&self, turn: Turn) -> AgentResult {
-        start::run(&self.with_intake(Intake::new(turn.allowance())), turn).await
+        start::run(&self.with_intake(AnswerMemory::new(turn.allowance())), turn).await
     }
 
     async fn card(&self) -> Result<AgentCard, BoxError> {
-        Ok(self.with_intake(Intake::default()).connect().await?.card.clone())
+        Ok(self.with_intake(AnswerMemory::default()).connect().await?.card.clone())
     }
 
     fn card_max_age(&self) -> Option<Duration> {
@@ -209,7 +209,7 @@ impl Agent for Upstream {
     async fn abandon(&self, task: Abandoned) -> Result<(), BoxError> {
         let Some(checkpoint) = task.checkpoint else { return Ok(()) };
         Ok(self
-            .with_intake(Intake::default())
+            .with_intake(AnswerMemory::default())
             .cancel(&serde_json::from_value::<Remote>(checkpoint)?)
             .await?)
     }

@@ -132,7 +132,8 @@ impl Upstream {
         remote: &Remote,
     ) -> Result<Task, UpstreamError> {
         let read = self.with_connection(async |connection| {
-            let read = connection.binding.get(headers.clone(), &self.intake, &remote.task_id);
+            let read =
+                connection.binding.get(headers.clone(), &self.answer_memory, &remote.task_id);
             timeout(CALL_TIMEOUT, read).await.map_err(UpstreamError::interrupted)?
         });
         Some(read.await?).filter(|task| !remote.is_another(task)).ok_or(UpstreamError::NotFound)
@@ -176,7 +177,11 @@ impl Upstream {
         (limit, grace_period): (Duration, Duration),
     ) -> Result<Task, UpstreamError> {
         let mut task = match self.read(headers, remote).await {
-            Err(error @ (UpstreamError::NotFound | UpstreamError::Refused(_))) => {
+            Err(
+                error @ (UpstreamError::NotFound
+                | UpstreamError::Refused(_)
+                | UpstreamError::TooLarge(_)),
+            ) => {
                 return Err(error);
             }
             Err(_) => self.read_through_outage(headers, remote, limit).await?,
@@ -207,7 +212,9 @@ impl Upstream {
                 }
                 _ => {
                     self.with_connection(async |it| {
-                        it.binding.cancel(headers.clone(), &self.intake, &remote.task_id).await
+                        it.binding
+                            .cancel(headers.clone(), &self.answer_memory, &remote.task_id)
+                            .await
                     })
                     .await
                 }

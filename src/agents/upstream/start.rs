@@ -174,9 +174,10 @@ async fn send(
         if let Some(stopped) = turn.stopped().now_or_never() {
             return Ok(Err(stopped));
         }
-        let intake = upstream.intake.clone();
+        let answer_memory = upstream.answer_memory.clone();
         let mut opening = Box::pin(async move {
-            let sent = connection.binding.send(headers, &intake, request, connection.streams());
+            let sent =
+                connection.binding.send(headers, &answer_memory, request, connection.streams());
             read_opening(sent.await?).await
         });
         let stopped = match unless_stopped(turn, &mut opening).await {
@@ -233,7 +234,7 @@ async fn cancel_detached(
     upstream: &Upstream,
     remote: impl Future<Output = Option<Remote>> + Send + 'static,
 ) {
-    let upstream = upstream.with_intake(upstream.intake.clone());
+    let upstream = upstream.with_intake(upstream.answer_memory.clone());
     let cancel = async move { upstream.cancel(&remote.await.unwrap_or_default()).await };
     let logged = async move {
         if let Err(cause) =

@@ -25,7 +25,7 @@ const LARGE_BYTES: usize = 1 << 20;
 
 /// Charges the answers of one turn, which reads them one at a time. The default belongs to no turn.
 #[derive(Clone, Default)]
-pub(super) struct Intake(Arc<Shared>);
+pub(super) struct AnswerMemory(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
@@ -46,7 +46,7 @@ struct Sizes {
     artifacts: HashMap<String, usize>,
 }
 
-impl Intake {
+impl AnswerMemory {
     pub(super) fn new(allowance: Allowance) -> Self {
         Self(Arc::new(Shared { allowance: Some(allowance), sizes: Mutex::default() }))
     }
