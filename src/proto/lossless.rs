@@ -2,6 +2,7 @@
 //! values under one key, and the last digits of an integer of more than 64 bits.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 use serde_json::map::Entry;
@@ -29,8 +30,17 @@ impl From<ParseError> for serde_json::Error {
 }
 
 pub(crate) fn parse(text: &[u8]) -> Result<Json, ParseError> {
+    read(text, None)
+}
+
+/// Refuses what [`parse`] does, without building a tree.
+pub(crate) fn check(text: &[u8]) -> Result<(), ParseError> {
+    read(text, Some(RandomState::new())).map(drop)
+}
+
+fn read(text: &[u8], digests: Option<RandomState>) -> Result<Json, ParseError> {
     let text = crate::basics::text_file::without_bom(text);
-    let mut parser = Parser { literals: Literals(text), numbers_passed: 0, loss: None };
+    let mut parser = Parser { literals: Literals(text), numbers_passed: 0, loss: None, digests };
     let mut source = serde_json::Deserializer::from_slice(text);
     let parsed = (&mut parser).deserialize(&mut source);
     match (parsed, parser.loss) {
@@ -51,6 +61,8 @@ struct Parser<'a> {
     numbers_passed: usize,
     /// Its field grows towards the top level while the error is passed up.
     loss: Option<Mismatch>,
+    /// With this, each array and object is replaced by its hash, which is enough to compare two values.
+    digests: Option<RandomState>,
 }
 
 impl Parser<'_> {
@@ -119,16 +131,20 @@ impl<'de> Visitor<'de> for &mut Parser<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut source: A) -> Result<Json, A::Error> {
         let mut items = Vec::new();
-        loop {
-            match source.next_element_seed(&mut *self) {
-                Ok(Some(item)) => items.push(item),
-                Ok(None) => return Ok(Json::Array(items)),
-                Err(error) => {
-                    self.add_to_path(format_args!("[{}]", items.len()));
-                    return Err(error);
-                }
+        let mut digest = 0;
+        for index in 0_usize.. {
+            let item = source.next_element_seed(&mut *self);
+            let item = item.inspect_err(|_| self.add_to_path(format_args!("[{index}]")))?;
+            match (item, &self.digests) {
+                (Some(item), None) => items.push(item),
+                (Some(item), Some(digests)) => digest = digests.hash_one((digest, item)),
+                (None, _) => break,
             }
         }
+        Ok(match &self.digests {
+            Some(digests) => digests.hash_one(("array", digest)).into(),
+            None => Json::Array(items),
+        })
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut source: A) -> Result<Json, A::Error> {
@@ -145,7 +161,10 @@ impl<'de> Visitor<'de> for &mut Parser<'_> {
                 }
             }
         }
-        Ok(Json::Object(object))
+        Ok(match &self.digests {
+            Some(digests) => digests.hash_one(("object", object)).into(),
+            None => Json::Object(object),
+        })
     }
 }
 
@@ -171,5 +190,25 @@ impl<'a> Iterator for Literals<'a> {
         }
         let length = self.0.iter().take_while(|byte| b"0123456789+-.eE".contains(byte)).count();
         self.0.split_off(..length)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_check_tells_equal_values_from_different_ones_as_parsing_does() {
+        for (first, second, are_equal) in [
+            (r#"{"b":[1,{}],"c":2}"#, r#"{"c":2,"b":[1,{}]}"#, true),
+            ("[1,2]", "[2,1]", false),
+            ("[]", "{}", false),
+            ("[]", "0", false),
+            (r#"{"b":[[]]}"#, r#"{"b":[]}"#, false),
+        ] {
+            let text = format!(r#"{{"a":{first},"a":{second}}}"#);
+            assert_eq!(parse(text.as_bytes()).is_ok(), are_equal, "{text}");
+            assert_eq!(check(text.as_bytes()).is_ok(), are_equal, "{text}");
+        }
     }
 }

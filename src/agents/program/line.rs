@@ -25,17 +25,20 @@ pub(super) struct Line {
 impl Line {
     /// Parses a line. The error says what is wrong, and may quote the line.
     pub(super) fn parse(text: &[u8]) -> Result<Self, String> {
-        let mut text = text.into();
-        let checkpoint = JsonText::take_member(&mut text, "checkpoint");
-        let memory = JsonText::take_member(&mut text, "memory").filter(|it| it != "null");
-        check_weight(text.len(), || Weight::of_json(&text))?;
-        let mut line = lossless::parse(&text).map_err(|refusal| match refusal {
-            ParseError::NotJson(cause) if cause.is_eof() => {
-                "it is not JSON: it ends inside a value; print each event on one line".into()
-            }
-            ParseError::NotJson(cause) => format!("it is not JSON: {cause}"),
-            ParseError::Lossy(mismatch) => mismatch.to_string(),
-        })?;
+        let mut rest = text.into();
+        let checkpoint = JsonText::take_member(&mut rest, "checkpoint");
+        let memory = JsonText::take_member(&mut rest, "memory").filter(|it| it != "null");
+        check_weight(rest.len(), || Weight::of_json(&rest))?;
+        let has_private_json = checkpoint.is_some() || memory.is_some();
+        let checked = if has_private_json { lossless::check(text) } else { Ok(()) };
+        let mut line =
+            checked.and_then(|()| lossless::parse(&rest)).map_err(|refusal| match refusal {
+                ParseError::NotJson(cause) if cause.is_eof() => {
+                    "it is not JSON: it ends inside a value; print each event on one line".into()
+                }
+                ParseError::NotJson(cause) => format!("it is not JSON: {cause}"),
+                ParseError::Lossy(mismatch) => mismatch.to_string(),
+            })?;
         let fields = line.as_object_mut().ok_or("it is not a JSON object")?;
         let checkpoint =
             checkpoint.map(JsonText::new).transpose().map_err(|it| format!("checkpoint: {it}"))?;
