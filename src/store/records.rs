@@ -15,6 +15,7 @@ pub(crate) struct ReplicaId(pub(super) i64);
 
 impl ReplicaId {
     /// The owner of a webhook that has deliveries due and no sender. It is never alive, so any replica takes it over.
+    #[cfg(feature = "admin")]
     pub(crate) const NOBODY: Self = Self(0);
 
     pub(super) fn random() -> Self {
