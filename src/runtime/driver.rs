@@ -17,7 +17,9 @@ use crate::basics::offload::offload_if;
 use crate::basics::supervise::catch_panic;
 use crate::error::{Error, Kind, Result};
 use crate::store::{Head, Version};
-use crate::task::{Artifacts, Input, Phase, Rerun, StopReason, TurnRequest, View};
+use crate::task::{
+    Artifacts, Input, Phase, Rerun, StopReason, TurnRequest, TurnState, View, WaitChange,
+};
 
 /// A turn that holds this much memory runs off the runtime's threads.
 const HEAVY_TURN_BYTES: usize = 4 << 20;
@@ -47,7 +49,7 @@ pub(super) fn start_new(
     let (write, _) = writer.apply(None, input, Staged { place, ..Staged::default() })?;
     if let Some(permit) = permit {
         let turn = TurnDriver::new(agent.clone(), writer.clone());
-        spawn_for(writer.clone(), turn.run(Some(request), permit));
+        spawn_for(writer.clone(), turn.run_new(request, permit));
     }
     Ok(write)
 }
@@ -56,8 +58,6 @@ pub(super) fn start_new(
 pub(super) fn start_acquired(replica: &Arc<Replica>, head: Head, permit: Option<Permit>) {
     let Some(agent) = replica.agents.get(&head.scope.agent) else { return };
     let version = head.version;
-    // A task that has only its first event has never run, and so has no wait to read.
-    let may_be_waiting = head.at.seq > 1;
     let turn = TurnDriver::new(agent, TaskWriter::continuing(replica, head));
     spawn_for(turn.writer.clone(), async move {
         // The writer that queued or parked the turn may not have heard of its own commit yet.
@@ -66,13 +66,7 @@ pub(super) fn start_acquired(replica: &Arc<Replica>, head: Head, permit: Option<
         }
         turn.register(version).then_some(())?;
         let Some(permit) = permit else { return turn.apply(Input::PutBack) };
-        let mut wait = None;
-        if may_be_waiting {
-            let read = || async { Ok(turn.replica().store.wait_state(turn.writer.id).await?) };
-            wait = turn.retry_or_fail(read).await?.look(clock());
-        }
-        turn.apply(Input::Start { wait, rejoins: turn.agent.code.rejoins() })?;
-        turn.run(None, permit).await
+        turn.run_acquired(permit).await
     });
 }
 
@@ -139,7 +133,7 @@ impl TurnDriver {
     async fn recover(&self) -> Option<()> {
         let checkpoint = || self.replica().reader.checkpoint(self.writer.id);
         let rejoins = self.agent.code.rejoins() && self.retry_or_fail(checkpoint).await?.is_some();
-        let rerun = Rerun { rejoins, ..self.rerun(false) };
+        let rerun = Rerun { rejoins, ..self.announce_rerun(false) };
         self.span()
             .in_scope(|| self.apply(Input::Takeover { undecided: None, has_slot: false, rerun }))
     }
@@ -155,57 +149,83 @@ impl TurnDriver {
         let input = Input::Takeover { undecided: Some(request.clone()), has_slot, rerun };
         self.span().in_scope(|| self.apply(input))?;
         let Admission::Start(permit) = admission else { return None };
-        self.run(Some(request), Permit { reserved: Some(reserved.into()), ..permit }).await
+        self.run_new(request, Permit { reserved: Some(reserved.into()), ..permit }).await
     }
 
-    /// The terms on which this turn may run again. If it `holds_slot`, it is about to free that.
-    pub(super) fn rerun(&self, holds_slot: bool) -> Rerun {
+    /// Counts this turn as about to be queued again, and returns the terms on which it may be. If it
+    /// `holds_slot`, it is about to free that.
+    pub(super) fn announce_rerun(&self, holds_slot: bool) -> Rerun {
         let ServedAgent { rules, capacity, workers, .. } = &*self.agent;
         let awaits_worker = workers.is_some() && !capacity.expect_rerun(holds_slot);
         Rerun { max_attempts: rules.max_attempts, rejoins: false, awaits_worker }
     }
 
-    /// Runs one attempt. A turn from the queue has no `request` in memory, and reads it from the store.
-    async fn run(self, request: Option<Arc<TurnRequest>>, permit: Permit) -> Option<()> {
-        let Permit { slot: _slot, quota, mut reserved, tracked: _tracked, batches_output } = permit;
-        let (request, prior) = self.prepare(request, &mut reserved).await?;
-        if self.stop.reason().is_none() {
-            let held =
-                reserved.as_deref().into_iter().chain(&prior.reserved).map(Reservation::bytes);
-            let is_heavy = held.sum::<usize>() > HEAVY_TURN_BYTES;
-            self.writer.hold_back(batches_output);
-            offload_if(is_heavy, pin!(Attempt::run(self, request, prior, quota))).await;
-        }
-        Some(())
-    }
-
-    /// Waits until the attempt is counted on disk, and reads what the agent is to be given.
-    async fn prepare(
-        &self,
-        request: Option<Arc<TurnRequest>>,
-        reserved: &mut Option<Arc<Reservation>>,
-    ) -> Option<(Arc<TurnRequest>, PriorState)> {
-        if !self.writer.flushed().await || self.stop.reason().is_some() {
+    /// Runs a turn whose request is in memory, once its attempt is counted on disk.
+    async fn run_new(self, request: Arc<TurnRequest>, mut permit: Permit) -> Option<()> {
+        if !self.writer.flushed().await {
             return None;
         }
-        if let Some(request) = request.as_ref().filter(|it| self.has_no_past(it)) {
-            return Some((request.clone(), PriorState::default()));
+        if self.has_no_past(&request) {
+            return self.run(request, PriorState::default(), permit).await;
         }
         // The reads are boxed, so that the common first message does not carry the space for them.
-        if request.is_some()
-            && let Ok(read) = Box::pin(self.read_prior(request)).await
-        {
-            return Some(read);
+        let (request, prior) = match Box::pin(self.read_prior(Some(request))).await {
+            Ok(read) => read,
+            Err(_) => {
+                // A turn that waits for memory holds none, so that two cannot keep it from each other.
+                permit.reserved = None;
+                Box::pin(self.retry_or_fail(|| self.read_prior(None))).await?
+            }
+        };
+        self.run(request, prior, permit).await
+    }
+
+    /// Runs a turn from the queue. Reading it back may wait for memory, so its attempt is counted only
+    /// after that. A crash or a drain meanwhile costs it nothing.
+    async fn run_acquired(self, permit: Permit) -> Option<()> {
+        let draining = &self.replica().shutdown.draining;
+        let read = draining.run_until_cancelled(self.retry_or_fail(|| self.read_prior(None))).await;
+        let Some(read) = read else { return self.apply(Input::PutBack) };
+        let (request, mut prior) = read?;
+        let wait = prior.waits.look(clock());
+        self.apply(Input::Start { wait, rejoins: self.agent.code.rejoins() })?;
+        if let Some(WaitChange::End { woken_by, seen }) = wait {
+            prior.woken_by = Some(woken_by);
+            prior.waits.seen = seen;
         }
-        // A turn that waits for memory holds none, so that two cannot keep it from each other.
-        *reserved = None;
-        Box::pin(self.retry_or_fail(|| self.read_prior(None))).await
+        let started = self.writer.read(|it| it.progress.at);
+        if let Some(task) = prior.task.as_mut().filter(|task| task.state() != started.state) {
+            task.status = Some(started.status(None));
+        }
+        if !self.writer.flushed().await {
+            return None;
+        }
+        self.run(request, prior, permit).await
+    }
+
+    async fn run(self, request: Arc<TurnRequest>, prior: PriorState, permit: Permit) -> Option<()> {
+        let Permit { slot: _slot, quota, reserved, tracked: _tracked, batches_output } = permit;
+        if self.stop.reason().is_some() {
+            return None;
+        }
+        let held = reserved.as_deref().into_iter().chain(&prior.reserved).map(Reservation::bytes);
+        let is_heavy = held.sum::<usize>() > HEAVY_TURN_BYTES;
+        self.writer.hold_back(batches_output);
+        offload_if(is_heavy, pin!(Attempt::run(self, request, prior, quota))).await;
+        Some(())
     }
 
     /// Whether no earlier turn or attempt can have left anything for this one to read.
     fn has_no_past(&self, request: &TurnRequest) -> bool {
-        request.is_first_message()
-            && self.writer.read(|it| it.attempts == 1 || !it.progress.has_task())
+        let is_first_attempt = |state: &TurnState| {
+            matches!(
+                state,
+                TurnState::Undecided { .. }
+                    | TurnState::Acquired { attempts: 0 }
+                    | TurnState::Running { attempt: 1 }
+            )
+        };
+        request.is_first_message() && self.writer.read(|it| is_first_attempt(&it.turn))
     }
 
     async fn read_prior(
@@ -256,8 +276,13 @@ impl TurnDriver {
         F: Future<Output = Result<T>>,
     {
         let mut backoff = Backoff::short();
-        while self.stop.reason().is_none() {
-            match call().await {
+        loop {
+            let result = tokio::select! {
+                biased;
+                () = self.stop.stopped() => break,
+                result = call() => result,
+            };
+            match result {
                 Ok(found) => return Some(found),
                 Err(error) if error.is_transient() => backoff.wait().await,
                 Err(error) if error.kind == Kind::TooLarge => {

@@ -146,7 +146,15 @@ impl Intake<'_> {
         mut request: Arc<TurnRequest>,
     ) -> Result<bool> {
         match self.try_send(scope, &mut request, Delivery::Immediate, None).await {
-            Ok(started) => started.map(|_| true).ok_or_else(contended),
+            Ok(Some(_)) => Ok(true),
+            // The write may have been stored, and only the store's answer lost.
+            Ok(None) => {
+                let Message { task_id, message_id, .. } = &request.message;
+                let head = self.replica.reader.head(scope, parse_task_id(task_id)?).await?;
+                let answers = self.replica.reader.past_answers(&head).await?;
+                let is_stored = answers.iter().any(|it| it.message_id == *message_id);
+                if is_stored { Ok(true) } else { Err(contended()) }
+            }
             // A damaged child is failed, and its parent learns of that as of any ending.
             Err(error) if matches!(error.kind, Kind::UnsupportedOperation | Kind::Damaged) => {
                 Ok(false)

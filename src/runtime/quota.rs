@@ -13,8 +13,12 @@ const NO_LIMIT: usize = usize::MAX;
 pub(crate) struct Quota {
     what: &'static str,
     limit: AtomicUsize,
-    held: Mutex<HashMap<Arc<str>, usize>>,
+    held: Mutex<CallerCounts>,
 }
+
+/// A count for each caller. It takes no memory for a caller whose count is zero.
+#[derive(Default)]
+pub(super) struct CallerCounts(HashMap<Arc<str>, usize>);
 
 /// One unit of a quota, which is given back when this is dropped.
 pub(crate) struct QuotaPermit(Option<(Arc<Quota>, Arc<str>)>);
@@ -49,19 +53,37 @@ impl Quota {
         if self.limit.load(Ordering::Relaxed) == NO_LIMIT {
             return (QuotaPermit(None), 0);
         }
-        let held =
-            *self.held.lock().entry(caller.clone()).and_modify(|held| *held += 1).or_insert(1);
+        let held = self.held.lock().add(caller);
         (QuotaPermit(Some((self.clone(), caller.clone()))), held)
     }
 }
 
 impl Drop for QuotaPermit {
     fn drop(&mut self) {
-        let Some((quota, caller)) = &self.0 else { return };
-        let mut held = quota.held.lock();
-        match held.get_mut(caller) {
+        if let Some((quota, caller)) = &self.0 {
+            quota.held.lock().remove(caller);
+        }
+    }
+}
+
+impl CallerCounts {
+    pub(super) fn of(&self, caller: &str) -> usize {
+        self.0.get(caller).copied().unwrap_or_default()
+    }
+
+    pub(super) fn callers(&self) -> impl ExactSizeIterator<Item = &Arc<str>> {
+        self.0.keys()
+    }
+
+    /// Adds one, and returns the new count.
+    pub(super) fn add(&mut self, caller: &Arc<str>) -> usize {
+        *self.0.entry(caller.clone()).and_modify(|count| *count += 1).or_insert(1)
+    }
+
+    pub(super) fn remove(&mut self, caller: &str) {
+        match self.0.get_mut(caller) {
             Some(count @ 2..) => *count -= 1,
-            _ => drop(held.remove(caller)),
+            _ => drop(self.0.remove(caller)),
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::task::{Input, Phase};
 
 /// Gives a turn back without using up its attempt, since the worker that had its slot is gone.
 pub(crate) fn requeue(turn: Turn) -> Outcome {
-    let awaits_worker = turn.attempt.turn.rerun(true).awaits_worker;
+    let awaits_worker = turn.attempt.turn.announce_rerun(true).awaits_worker;
     // A turn that was stopped already has its ending.
     let _ = turn.attempt.write(Input::Requeue { awaits_worker }, Staged::default());
     Outcome(Ending::Written)

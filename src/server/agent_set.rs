@@ -13,12 +13,13 @@ use super::AgentConfig;
 use crate::error::SetupError;
 use crate::runtime::{
     Capacity, Description, HostContext, LocalControl, Replica, ServedAgent, Standing,
-    StatusReporter, WorkerHost,
+    StatusReporter, WorkerHost, clock,
 };
 use crate::transport::RequestHandler;
 
-/// How often a removed agent is asked whether it has run its last turn.
-const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// How often a removed agent is asked whether it has run its last turn. This is longer than the
+/// pause of a turn that is on its way back to the queue.
+const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct AgentSet {
     pub(super) handler: Arc<RequestHandler>,
@@ -209,11 +210,32 @@ impl AgentSet {
 
 /// Retires a removed agent and sends its workers away, once its running and queued turns have ended.
 async fn retire(replica: Arc<Replica>, agent: Arc<ServedAgent>, local: Option<LocalControl>) {
-    while !agent.capacity.is_idle() {
+    // A message that was admitted just before the removal may be queued just after it.
+    let removed_at = clock() + IDLE_CHECK_INTERVAL.as_micros() as i64;
+    let mut quiet_checks = 0;
+    while quiet_checks < 2 {
+        sleep(IDLE_CHECK_INTERVAL).await;
+        let is_quiet = has_run_its_queue(&replica, &agent, removed_at).await;
+        quiet_checks = if is_quiet { quiet_checks + 1 } else { 0 };
+    }
+    agent.capacity.configure(0, agent.workers.is_some());
+    while agent.capacity.load().running > 0 {
         sleep(IDLE_CHECK_INTERVAL).await;
     }
     if let Some(local) = local {
         local.retired.cancel();
     }
     replica.agents.set_standing(&agent, Standing::Retired);
+}
+
+/// Whether a removed agent has no more turns to take. Other replicas may still serve it, and what they
+/// queue after its removal here is theirs to run.
+async fn has_run_its_queue(replica: &Replica, agent: &ServedAgent, removed_at: i64) -> bool {
+    let Ok(backlog) = replica.store.status().backlog().await else { return false };
+    let own = backlog.agents.iter().find(|it| *it.agent == *agent.name);
+    let oldest = own.and_then(|it| it.queued_since);
+    match replica.store.shared() {
+        Some(_) => oldest.is_none_or(|since| since > removed_at),
+        None => oldest.is_none() && agent.capacity.load().running == 0,
+    }
 }

@@ -102,6 +102,18 @@ pub(super) fn deletable_states() -> Vec<i32> {
     super::states(|state| state.is_terminal() || state == TaskState::Unspecified)
 }
 
+/// Logs an ancestry that cannot be read, since one damaged link must not keep every purge from running.
+#[cfg(feature = "admin")]
+pub(super) fn ancestry_or_empty(
+    child: Uuid,
+    read: Result<Ancestry, impl std::fmt::Display>,
+) -> Ancestry {
+    read.unwrap_or_else(|cause| {
+        tracing::error!(%cause, %child, "a child's list of ancestors is damaged");
+        Ancestry::default()
+    })
+}
+
 /// The failed deliveries of one event.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct WebhookFailure {

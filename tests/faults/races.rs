@@ -29,13 +29,13 @@ async fn a_claim_that_arrives_after_its_replica_gave_up_on_it_strands_no_task() 
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs PostgreSQL: run it under scripts/with-postgres"]
-async fn a_task_that_leaves_a_replica_and_returns_between_two_polls_is_not_stranded() {
+async fn a_task_that_a_replica_queued_and_takes_over_between_two_polls_is_not_stranded() {
     let cluster = Cluster::on_postgres(Agent::Workers).await;
     let [taker, other, first] = &cluster.replicas[..] else { panic!("not three replicas") };
     other.kill().await;
     let (link, client) = (first.link.as_ref().unwrap(), first.client(0).unwrap());
     link.set(Mode::HoldingPolls);
-    // The first replica has no workers, so the turn waits there until the taker starts it.
+    // The first replica has no workers, so the turn is queued until the taker starts it.
     let task = client.start("sleep 2000").await;
     client.until(&task.id, |task| task.state() == TaskState::Working).await;
     taker.drain().await;

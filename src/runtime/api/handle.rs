@@ -116,7 +116,7 @@ impl TaskHandle {
     /// Gives up this attempt, because work that it relied on was lost. The turn runs again if it has
     /// [attempts left](crate::AgentConfig::max_attempts), and otherwise fails with this reason.
     pub fn cut_short(self, reason: impl Into<String>) -> Outcome {
-        let rerun = self.0.attempt.turn.rerun(true);
+        let rerun = self.0.attempt.turn.announce_rerun(true);
         let _ = self.0.write(Input::CutShort { reason: reason.into(), rerun });
         Outcome(Ending::Written)
     }

@@ -7,7 +7,7 @@ use prost::Message as _;
 use tokio::sync::mpsc;
 use uuid::Uuid;
 
-use crate::basics::budget::{Budget, Reservation};
+use crate::basics::budget::{Budget, MemoryWait, Reservation};
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Kind, Result};
 use crate::proto::JsonText;
@@ -149,24 +149,40 @@ impl LogReader {
         stored.map(|body| decode_json(Subject::Memory(scope, context_id), &body)).transpose()
     }
 
-    /// The request of the task's current turn, and the reservation for it.
+    /// The request of the task's current turn, and the reservation for it. If there is no room for it,
+    /// this waits for that without holding the request.
     pub(crate) async fn request(
         &self,
         scope: &Scope,
         task: Uuid,
     ) -> Result<(Arc<TurnRequest>, Reservation)> {
-        let stored = self.store.note(task, Note::TurnRequest).await?;
-        let stored = stored.ok_or_else(Error::task_not_found)?;
         let mut reserved = self.budget.open(&scope.caller);
-        let decode = || {
-            let stored = Subject::Note(task, Note::TurnRequest).checked(&stored)?;
-            let weight = Weight::of_turn_request(stored);
-            // A request that was accepted must be able to run, even if the budget has been lowered.
-            let need = COPIES_IN_A_TURN * (stored.len() + weight.bytes());
-            reserved.try_resize(need.min(self.budget.largest_buffer()))?;
-            Ok((Arc::new(TurnRequest::decode(stored)?), reserved))
-        };
-        compute_if(stored.len() > HEAVY_BYTES, decode).await
+        loop {
+            let body = self.store.note(task, Note::TurnRequest).await?;
+            let body = body.ok_or_else(Error::task_not_found)?;
+            let mut need = 0;
+            let decode_if_it_fits = || {
+                let stored = Subject::Note(task, Note::TurnRequest).checked(&body)?;
+                let weight = Weight::of_turn_request(stored);
+                // A request that was accepted must be able to run, even if the budget has been lowered.
+                need = self
+                    .budget
+                    .largest_buffer()
+                    .min(COPIES_IN_A_TURN * (stored.len() + weight.bytes()));
+                let fits = need <= reserved.bytes() || reserved.try_resize(need).is_ok();
+                Ok::<_, Error>(fits.then(|| TurnRequest::decode(stored)).transpose()?)
+            };
+            if let Some(request) = compute_if(body.len() > HEAVY_BYTES, decode_if_it_fits).await? {
+                return Ok((Arc::new(request), reserved));
+            }
+            drop(body);
+            reserved.force(0);
+            while let Err(refusal) = reserved.resize(need, MemoryWait::Brief).await {
+                if refusal.kind != Kind::TooMany {
+                    return Err(refusal);
+                }
+            }
+        }
     }
 }
 

@@ -1,6 +1,5 @@
 //! One agent's slots on this replica. Their number changes as the agent's workers come and go.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,8 +8,9 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use uuid::Uuid;
 
-use super::places::{Places, count_down};
+use super::places::Places;
 use crate::runtime::QuotaPermit;
+use crate::runtime::quota::CallerCounts;
 use crate::store::{ACQUIRE_LIMIT, AgentDemand, COUNTED_TURNS};
 
 /// A place this old is given back if the store's queue is empty. Its task must have been ended and
@@ -34,9 +34,11 @@ struct State {
     needs_no_workers: bool,
     is_paused: bool,
     held: usize,
+    /// How many of the held slots were taken on loan.
+    borrowed: usize,
     /// How many of the held slots belong to turns that await a child, in all and for each caller.
     lent: usize,
-    lenders: HashMap<Arc<str>, usize>,
+    lenders: CallerCounts,
     places: Places,
     /// How many turns the store's queue had at the last look.
     queued_in_store: usize,
@@ -51,7 +53,10 @@ pub(crate) struct Load {
 }
 
 /// The right to run one turn. Dropping it frees the slot.
-pub(in crate::runtime) struct Slot(Arc<Capacity>);
+pub(in crate::runtime) struct Slot {
+    capacity: Arc<Capacity>,
+    is_borrowed: bool,
+}
 
 /// A message's place under the queue's limit. Dropping it gives that up, unless it has been kept.
 pub(in crate::runtime) struct Place(Option<(Arc<Capacity>, Uuid)>);
@@ -92,12 +97,6 @@ impl Capacity {
         self.update(|state| std::mem::replace(&mut state.is_paused, is_paused) != is_paused)
     }
 
-    /// Whether no turn runs or waits.
-    pub(crate) fn is_idle(&self) -> bool {
-        let state = self.state.lock();
-        state.held == 0 && state.waiting() == 0
-    }
-
     pub(crate) fn load(&self) -> Load {
         let state = self.state.lock();
         Load { is_paused: state.is_paused, running: state.held }
@@ -113,33 +112,36 @@ impl Capacity {
         caller: &str,
         is_child: bool,
     ) -> Option<Slot> {
-        let is_taken = self.update(|state| {
-            let may_borrow = is_child || !state.lenders.contains_key(caller);
+        self.update(|state| {
+            let may_borrow = is_child || state.lenders.of(caller) == 0;
             let is_free = state.free(may_borrow) > state.waiting();
-            state.held += usize::from(is_free);
-            is_free
-        });
-        is_taken.then(|| Slot(self.clone()))
+            is_free.then(|| self.take_slot(state))
+        })
     }
 
     /// Takes a slot for a turn that has been acquired, unless that has gone since it was asked for.
     pub(super) fn slot_for_acquired_turn(self: &Arc<Self>, caller: &Arc<str>) -> Option<Slot> {
-        let is_taken = self.update(|state| {
-            let is_free = state.free(true) > 0;
-            if is_free {
-                state.held += 1;
-                state.last_caller = caller.clone();
+        self.update(|state| {
+            if state.free(true) == 0 {
+                return None;
             }
-            is_free
-        });
-        is_taken.then(|| Slot(self.clone()))
+            state.last_caller = caller.clone();
+            Some(self.take_slot(state))
+        })
+    }
+
+    fn take_slot(self: &Arc<Self>, state: &mut State) -> Slot {
+        let is_borrowed = state.free(false) == 0;
+        state.held += 1;
+        state.borrowed += usize::from(is_borrowed);
+        Slot { capacity: self.clone(), is_borrowed }
     }
 
     /// The queued turns that this replica could start now.
     pub(super) fn demand(&self) -> AgentDemand {
         let state = self.state.lock();
         let (slots, only_children_of) = match state.free(false) {
-            0 => (state.free(true), state.lenders.keys().cloned().collect()),
+            0 => (state.free(true), state.lenders.callers().cloned().collect()),
             own => (own, Vec::new()),
         };
         AgentDemand {
@@ -199,7 +201,7 @@ impl Capacity {
     pub(in crate::runtime) fn lend(self: &Arc<Self>, caller: &Arc<str>) -> Loan {
         self.update(|state| {
             state.lent += 1;
-            *state.lenders.entry(caller.clone()).or_default() += 1;
+            state.lenders.add(caller);
         });
         Loan(self.clone(), caller.clone())
     }
@@ -223,18 +225,20 @@ impl State {
         self.queued_in_store.max(self.places.len())
     }
 
-    fn usable(&self, borrowed: usize) -> usize {
+    fn usable(&self, loans: usize) -> usize {
         if self.is_paused {
             return 0;
         }
         let slots = if self.needs_no_workers { usize::MAX } else { self.worker_slots };
-        let on_workers = slots.saturating_add(borrowed.saturating_sub(self.withheld));
-        on_workers.min(self.limit.saturating_add(borrowed))
+        let on_workers = slots.saturating_add(loans.saturating_sub(self.withheld));
+        on_workers.min(self.limit.saturating_add(loans))
     }
 
+    /// How many more turns could start, with the lent slots or without them.
     fn free(&self, may_borrow: bool) -> usize {
-        let borrowed = if may_borrow { self.lent.min(self.held) } else { 0 };
-        self.usable(borrowed).saturating_sub(self.held)
+        let with_loans = self.usable(self.lent.min(self.held)).saturating_sub(self.held);
+        let own = self.usable(0).saturating_sub(self.held - self.borrowed);
+        if may_borrow { with_loans } else { with_loans.min(own) }
     }
 }
 
@@ -255,7 +259,10 @@ impl Drop for Place {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.0.update(|state| state.held -= 1);
+        self.capacity.update(|state| {
+            state.held -= 1;
+            state.borrowed -= usize::from(self.is_borrowed);
+        });
     }
 }
 
@@ -263,7 +270,7 @@ impl Drop for Loan {
     fn drop(&mut self) {
         self.0.update(|state| {
             state.lent -= 1;
-            count_down(&mut state.lenders, &self.1);
+            state.lenders.remove(&self.1);
         });
     }
 }
@@ -308,7 +315,7 @@ mod tests {
         let accepted = places.each_ref().map(Option::is_some);
         assert_eq!(accepted, [true, true, true, true, false, true, true, false, true]);
         drop(places);
-        assert!(capacity.is_idle());
+        assert_eq!(capacity.state.lock().waiting(), 0);
     }
 
     #[test]
@@ -319,6 +326,19 @@ mod tests {
         assert!(first.is_some() && capacity.slot_for_new_turn("a", false).is_none());
         assert!(capacity.slot_for_acquired_turn(&"b".into()).is_some());
         assert_eq!(&*capacity.demand().last_caller, "b");
+    }
+
+    #[test]
+    fn a_slot_that_was_never_lent_is_free_for_any_turn_while_a_child_borrows_another() {
+        let capacity = capacity(2);
+        let child = || capacity.slot_for_new_turn("a", true).unwrap();
+        let _parent = capacity.slot_for_new_turn("a", false).unwrap();
+        let _loan = capacity.lend(&"a".into());
+        let in_own_slot = child();
+        let _in_lent_slot = child();
+        drop(in_own_slot);
+        let demand = capacity.demand();
+        assert_eq!((demand.slots, demand.only_children_of), (1, Vec::new()));
     }
 
     #[test]

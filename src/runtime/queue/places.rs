@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use uuid::Uuid;
 
 use crate::runtime::QuotaPermit;
+use crate::runtime::quota::CallerCounts;
 
 #[derive(Default)]
 pub(super) struct Places {
     by_task: HashMap<Uuid, Holder>,
-    by_caller: HashMap<Arc<str>, usize>,
+    by_caller: CallerCounts,
 }
 
 struct Holder {
@@ -29,8 +30,8 @@ impl Places {
     /// A caller that has less than an equal share of a full queue still gets a place, so no caller
     /// can shut others out.
     pub(super) fn has_room(&self, caller: &str, limit: usize) -> bool {
-        let own = self.by_caller.get(caller).copied().unwrap_or_default();
-        self.len() < limit || own < limit / (self.by_caller.len() + usize::from(own == 0))
+        let own = self.by_caller.of(caller);
+        self.len() < limit || own < limit / (self.by_caller.callers().len() + usize::from(own == 0))
     }
 
     /// Returns false, and changes nothing, if the task already has a place.
@@ -40,13 +41,13 @@ impl Places {
         }
         let holder = Holder { caller: caller.clone(), since: Instant::now(), _quota: quota };
         self.by_task.insert(task, holder);
-        *self.by_caller.entry(caller.clone()).or_default() += 1;
+        self.by_caller.add(caller);
         true
     }
 
     pub(super) fn remove(&mut self, task: Uuid) {
         if let Some(holder) = self.by_task.remove(&task) {
-            count_down(&mut self.by_caller, &holder.caller);
+            self.by_caller.remove(&holder.caller);
         }
     }
 
@@ -55,13 +56,5 @@ impl Places {
         for task in Vec::from_iter(old.map(|(task, _)| *task)) {
             self.remove(task);
         }
-    }
-}
-
-/// Takes one off a caller's count, and forgets the caller at zero.
-pub(super) fn count_down(counts: &mut HashMap<Arc<str>, usize>, caller: &str) {
-    match counts.get_mut(caller) {
-        Some(count @ 2..) => *count -= 1,
-        _ => drop(counts.remove(caller)),
     }
 }

@@ -65,7 +65,10 @@ impl OperatorStore for Postgres {
     async fn ancestries(&self, after: Uuid, limit: i64) -> StoreResult<Vec<(Uuid, Ancestry)>> {
         let sql = "SELECT child, ancestry FROM a2ad_links WHERE child > $1 ORDER BY child LIMIT $2";
         let rows = self.calls.query_within(BULK_TIMEOUT, sql, &[&after, &limit]).await?;
-        rows.iter().map(|row| Ok((row.get("child"), to_ancestry(row)?))).collect()
+        Ok(column(&rows, |row| {
+            let child = row.get("child");
+            (child, ancestry_or_empty(child, to_ancestry(row)))
+        }))
     }
 
     async fn count_attached(&self, tasks: &[Uuid]) -> StoreResult<(i64, i64)> {

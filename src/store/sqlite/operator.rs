@@ -60,12 +60,7 @@ impl OperatorStore for Sqlite {
         let sql = "SELECT child_id, ancestry FROM links WHERE child > ?1 ORDER BY child LIMIT +?2";
         let link = |row: &Row<'_>| {
             let child = Uuid::from_bytes(row.get("child_id")?);
-            // One damaged link must not keep every purge from running.
-            let ancestry = links::to_ancestry(row).unwrap_or_else(|cause| {
-                tracing::error!(%cause, %child, "a child's list of ancestors is damaged");
-                Ancestry::default()
-            });
-            Ok((child, ancestry))
+            Ok((child, ancestry_or_empty(child, links::to_ancestry(row))))
         };
         self.read_in_pool(move |db| all(db, sql, [key(after), limit], link)).await
     }

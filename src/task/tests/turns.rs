@@ -136,7 +136,7 @@ impl Model {
 #[test]
 fn any_sequence_of_inputs_keeps_the_turn_and_its_task_in_step() {
     let mut transitions = HashSet::new();
-    for seed in 0..3000 {
+    for seed in 0..10_000 {
         let mut rng = StdRng::seed_from_u64(seed);
         let mut model = Model::after([]);
         for _ in 0..40 {
@@ -193,7 +193,7 @@ fn any_sequence_of_inputs_keeps_the_turn_and_its_task_in_step() {
     }
     assert_eq!(
         transitions.len(),
-        26,
+        33,
         "the sequences must reach every pair of states that has a transition"
     );
 }

@@ -131,8 +131,6 @@ SELECT task, working, asking, has_news, has_question, descendants, awaited, unti
        CASE WHEN awaited IS NOT NULL THEN NULL WHEN was_woken_by_children THEN 1 ELSE 2 END
 FROM old_waits;
 
-DELETE FROM notes WHERE kind = 8;
-
 DROP TABLE old_waits;
 DROP TABLE children;
 DROP TABLE orphans;

@@ -17,8 +17,8 @@ BEGIN
     -- A caller's line is two ranges of the index: its children's turns, and its others.
     RETURN ARRAY (
         SELECT task FROM (
-            SELECT task, round.place, row_number() OVER (PARTITION BY round.place ORDER BY due, task) AS place_in_line
-            FROM unnest(callers) WITH ORDINALITY AS round (name, place),
+            SELECT task, round.rank, row_number() OVER (PARTITION BY round.rank ORDER BY due, task) AS place_in_line
+            FROM unnest(callers) WITH ORDINALITY AS round (name, rank),
                  unnest('{true, false}'::boolean[]) AS of_children,
                  LATERAL (
                      SELECT task, due FROM a2ad_turns
@@ -27,5 +27,5 @@ BEGIN
                        AND a2ad_try_lock(task => task)
                      ORDER BY due, task LIMIT share FOR UPDATE SKIP LOCKED) firsts
         ) lines
-        WHERE place_in_line <= share ORDER BY place_in_line, place LIMIT slots);
+        WHERE place_in_line <= share ORDER BY place_in_line, rank LIMIT slots);
 END $$;

@@ -58,8 +58,6 @@ UPDATE a2ad_links SET is_needed = NOT is_detached, agent = coalesce((SELECT agen
 INSERT INTO a2ad_links (child, parent, key, is_detached, agent, is_needed, cancel_due)
 SELECT task, '00000000-0000-0000-0000-000000000000', '', false, tenant, false, due FROM a2ad_orphans;
 DROP TABLE a2ad_orphans;
--- Some builds between two releases kept a child's ancestry in a note.
-DELETE FROM a2ad_notes WHERE kind = 8;
 
 ALTER TABLE a2ad_links ALTER agent SET NOT NULL, ALTER is_needed SET NOT NULL;
 CREATE INDEX a2ad_links_by_cancel_due ON a2ad_links (agent, cancel_due) WHERE cancel_due IS NOT NULL;
