@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::{LeaseRenewer, Replica, queue};
 use crate::error::Error;
-use crate::store::SharedStore;
+use crate::store::{Changed, SharedStore};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(30);
 
@@ -32,8 +32,14 @@ impl ChangePoller {
         let mut only_followed = HashSet::new();
         loop {
             sleep(POLL_INTERVAL).await;
-            let live =
-                || [self.replica.followers.tasks(), self.replica.writer.active_tasks()].concat();
+            let live = || {
+                [
+                    self.replica.followers.tasks(),
+                    self.replica.writer.active_tasks(),
+                    queue::counted_elsewhere(&self.replica),
+                ]
+                .concat()
+            };
             let changes = shared.changes(&ask_by_task.then(live).unwrap_or_default()).await;
             ask_by_task = changes.is_err();
             match changes {
@@ -79,8 +85,13 @@ impl ChangePoller {
         let now = followed.filter(|task| self.replica.writer.active(*task).is_none()).collect();
         let before = std::mem::replace(only_followed, now);
         let stored = &before & &*only_followed;
-        let tasks =
-            Vec::from_iter(stored.iter().copied().chain(self.replica.writer.active_tasks()));
+        let tasks = Vec::from_iter(
+            stored
+                .iter()
+                .copied()
+                .chain(self.replica.writer.active_tasks())
+                .chain(queue::counted_elsewhere(&self.replica)),
+        );
         if tasks.is_empty() {
             return;
         }
@@ -89,6 +100,10 @@ impl ChangePoller {
             Vec::new()
         });
         for task in missing {
+            // A task without a turn no longer counts against its caller's limit.
+            if self.replica.writer.active(task).is_none() {
+                queue::after_changes(&self.replica, &[Changed { task, seq: 0, turn: None }]);
+            }
             if stored.contains(&task) {
                 self.replica.followers.fail(task, Error::task_not_found());
             } else if let Some(writer) = self.replica.writer.active(task) {

@@ -211,7 +211,10 @@ impl TurnDriver {
         let held = reserved.as_deref().into_iter().chain(&prior.reserved).map(Reservation::bytes);
         let is_heavy = held.sum::<usize>() > HEAVY_TURN_BYTES;
         self.writer.hold_back(batches_output);
+        let writer = self.writer.clone();
         offload_if(is_heavy, pin!(Attempt::run(self, request, prior, quota))).await;
+        // A large ending keeps the slot until the store takes it, so that endings cannot pile up.
+        writer.wait_for_room().await;
         Some(())
     }
 

@@ -40,7 +40,7 @@ pub(crate) use end::stop_for_purge;
 pub(crate) use intake::{Delivery, Intake, Started, check_context};
 pub(crate) use lease::LeaseRenewer;
 pub(crate) use log::*;
-pub(crate) use queue::{Capacity, Dispatcher};
+pub(crate) use queue::{Capacity, Dispatcher, count_stored_messages};
 pub(crate) use quota::{Quota, QuotaPermit};
 pub(crate) use replica::{DueWebhook, Replica, ReplicaLimits};
 pub(crate) use status::StatusReporter;

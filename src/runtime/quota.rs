@@ -58,6 +58,13 @@ impl Quota {
     }
 }
 
+impl QuotaPermit {
+    /// Whether its quota had a limit when it was taken.
+    pub(super) fn is_counted(&self) -> bool {
+        self.0.is_some()
+    }
+}
+
 impl Drop for QuotaPermit {
     fn drop(&mut self) {
         if let Some((quota, caller)) = &self.0 {

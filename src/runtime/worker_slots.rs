@@ -1,8 +1,9 @@
-//! What the host of an agent's workers asks of the queue, since its slots come and go with them.
-//! Any other agent has a fixed number of slots, so this is no part of the agent API.
+//! What the host of an agent's workers asks of the runtime, since its slots come and go with them and
+//! its turns share their connections. No other agent needs that, so this is no part of the agent API.
 
 use super::api::Ending;
 use super::{Incoming, Outcome, Staged, Turn};
+use crate::basics::backoff::Backoff;
 use crate::task::{Input, Phase};
 
 /// Gives a turn back without using up its attempt, since the worker that had its slot is gone.
@@ -22,4 +23,12 @@ pub(crate) async fn has_queued_child(incoming: &Incoming) -> bool {
     heads.any(|head| {
         head.scope == turn.writer.scope && head.turn.is_some_and(|it| it.phase == Phase::Queued)
     })
+}
+
+/// Waits while too much is queued for the store, from all tasks together.
+pub(crate) async fn until_store_has_room(incoming: &Incoming) {
+    let mut backoff = Backoff::short();
+    while incoming.attempt.turn.replica().writer.is_crowded() {
+        backoff.wait().await;
+    }
 }

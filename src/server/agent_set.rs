@@ -13,7 +13,7 @@ use super::AgentConfig;
 use crate::error::SetupError;
 use crate::runtime::{
     Capacity, Description, HostContext, LocalControl, Replica, ServedAgent, Standing,
-    StatusReporter, WorkerHost, clock,
+    StatusReporter, WorkerHost, clock, count_stored_messages,
 };
 use crate::transport::RequestHandler;
 
@@ -99,6 +99,12 @@ impl AgentSet {
             entries.push(entry);
         }
         let supervisors = try_join_all(starting).await?;
+        let replica = &self.handler.tasks.replica;
+        for entry in entries.iter().filter(|it| !self.entries.contains_key(&it.config.name)) {
+            count_stored_messages(replica, &entry.agent).await.map_err(|cause| {
+                SetupError::new(format!("cannot read the agents' queues: {cause}"))
+            })?;
+        }
         // An operator may have paused an added agent before, or through another replica.
         if !is_starting && !changes.added.is_empty() {
             let paused = self.reporter.report().await.map_err(|cause| {

@@ -1,7 +1,6 @@
 //! What a store does for operators, across all callers and agents.
 
 use tonic::async_trait;
-#[cfg(feature = "admin")]
 use uuid::Uuid;
 
 #[cfg(feature = "admin")]
@@ -32,6 +31,9 @@ pub(crate) trait StatusStore: Send + Sync {
     async fn card(&self, agent: &str) -> StoreResult<Option<Vec<u8>>>;
 
     async fn put_card(&self, agent: &str, body: Vec<u8>) -> StoreResult<()>;
+
+    /// Up to `limit` of an agent's submitted tasks that are queued and are no children, with their callers.
+    async fn queued_messages(&self, agent: &str, limit: i64) -> StoreResult<Vec<(Uuid, String)>>;
 
     /// The cost follows the number of turns that wait, and of webhooks that are delivering.
     async fn backlog(&self) -> StoreResult<Backlog>;

@@ -243,7 +243,8 @@ impl TurnState {
             }
             (&Running { attempt }, Input::Takeover { undecided, has_slot, rerun }) => {
                 let again = run_again(at.state, attempt, rerun);
-                let may_start = has_slot && again.is_some();
+                // An undecided turn starts at once, unless it has been given a pause.
+                let may_start = has_slot && matches!(again, Some((Queued { .. }, _)));
                 let transition = again.unwrap_or_else(|| give_up(at.state, attempt, rerun));
                 match undecided {
                     None => transition,

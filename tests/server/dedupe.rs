@@ -251,7 +251,7 @@ async fn only_a_message_with_an_id_that_microsofts_client_has_borrowed_is_told_a
     for (id, metadata, expected) in [
         ("output-1", json!({}), [false, true, false]),
         ("answer", json!({}), [false, true, false]),
-        ("answer", json!({"score": 1}), [false, true, false]),
+        ("answer", json!({"score": 1}), [false, true, true]),
         ("answer", json!(null), [false, true, true]),
         ("invoice-42", json!({}), [false, true, true]),
         (&uuid, json!({}), [false, true, true]),

@@ -6,6 +6,8 @@ use a2ad::proto::*;
 use serde_json::json;
 use tonic::Code;
 
+use crate::support::worker::Worker;
+use crate::support::worker::protocol::Hello;
 use crate::support::*;
 
 #[tokio::test]
@@ -64,4 +66,42 @@ async fn the_queue_survives_a_crash_without_using_an_attempt() {
             (TaskState::Completed, "b".into())
         ]
     );
+}
+
+#[tokio::test]
+async fn the_limits_count_the_messages_that_were_queued_before_a_restart() {
+    for limit in ["--queue", "--caller-tasks"] {
+        let server = Daemon::start(&["--allow-worker", "anonymous", limit, "2"]).await;
+        let first = server.client().start("one").await;
+        server.client().start("two").await;
+        let server = server.crash_and_restart().await;
+        let client = server.client();
+        assert_eq!(client.try_start("three").await.unwrap_err().code, Code::ResourceExhausted);
+        client.cancel(&first.id).await.unwrap();
+        assert_eq!(client.start("three").await.state(), TaskState::Submitted);
+    }
+}
+
+#[tokio::test]
+async fn a_crash_fails_no_queued_turn_that_was_still_waiting_for_memory() {
+    const MESSAGES: usize = 12;
+    let limits =
+        ["--memory-budget", "32MiB", "--max-task-size", "16MiB", "--max-request-size", "2MiB"];
+    let setup = Setup::new(&["--allow-worker", "anonymous"]).args(&limits);
+    let server = setup.start().await;
+    for _ in 0..MESSAGES {
+        server.client().start(Message::user("x".repeat(1_500_000))).await;
+    }
+    let hello = Hello { slots: MESSAGES as u32, ..Default::default() };
+    let mut worker = Worker::connect(server.client().channel(), "any", hello).await.unwrap();
+    worker.turn().await;
+    let server = server.crash_and_restart().await;
+    let count = async |state: &str| {
+        let filter = json!({"status": state, "pageSize": 1, "historyLength": 0});
+        server.client().list(filter).await.unwrap().total_size as usize
+    };
+    eventually("the takeover", async || (count("TASK_STATE_WORKING").await == 0).then_some(()))
+        .await;
+    // A caller's share has room for five of these requests.
+    assert!(count("TASK_STATE_SUBMITTED").await >= MESSAGES - 5);
 }

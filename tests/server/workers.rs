@@ -244,6 +244,26 @@ async fn a_place_in_the_queue_is_free_again_once_another_replica_has_taken_its_t
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
+async fn a_callers_limit_counts_the_turns_that_another_replica_runs() {
+    let database = Database::new().await;
+    let setup = setup(&["--store", &database.url, "--caller-tasks", "1", "--queue", "1"]);
+    let without = setup.start().await;
+    let with = setup.start().await;
+    let alice = caller(&without, "alice");
+    let mut worker = connect(&with, 4).await;
+    alice.start("first").await;
+    let turn = worker.turn().await;
+    let mut events = alice.subscribe(&turn.task_id).await.unwrap();
+    events.task().await;
+    worker.report(&turn, [chunk("seen by the other replica", false)]);
+    events.next().await;
+    assert_has(&alice.try_start("second").await.unwrap_err().message, "per caller");
+    worker.report(&turn, [finished()]);
+    eventually("room for another", async || alice.try_start("second").await.ok()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
 async fn a_replica_without_workers_serves_and_enforces_the_last_known_card() {
     let database = Database::new().await;
     let setup = setup(&["--store", &database.url]);

@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use prost::Message as _;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 use tonic::async_trait;
 
@@ -36,7 +35,7 @@ pub(super) async fn run(pool: &WorkerPool, turn: Turn) -> AgentResult {
         turn: assignment.id,
         awaited_children: AtomicUsize::new(0),
     };
-    let mut running = RunningTurn { assignment, outbox: outbox.into(), unwritten: None };
+    let mut running = RunningTurn { assignment, outbox: outbox.into() };
     let result = reports::apply(turn, &mut running).await;
     if let Err(error) = &result {
         let reason = error.downcast_ref::<Stopped>().map_or(StopReason::Failed, Stopped::reason);
@@ -96,23 +95,21 @@ async fn confirm(pool: &WorkerPool, worker: &Worker) -> bool {
 struct RunningTurn<'a> {
     assignment: Assignment<'a>,
     outbox: Arc<TurnOutbox>,
-    /// A large report keeps its share of the worker's backlog until the turn is ready for the next one.
-    unwritten: Option<Arc<OwnedSemaphorePermit>>,
 }
 
 impl Reporter for RunningTurn<'_> {
     async fn next(&mut self, turn: &Incoming) -> Result<Report, BoxError> {
-        self.unwritten = None;
         let received = match self.outbox.awaits_children() {
             true => Box::pin(self.receive_unless_stranded(turn)).await,
             false => self.assignment.reports.recv().await,
         };
-        let Some((frame, share)) = received else {
+        let Some((frame, _share)) = received else {
             return Ok(TurnEnd::CutShort(LOST.into()).into());
         };
         let size = frame.encoded_len();
         if size > HEAVY_BYTES {
-            self.unwritten = Some(share);
+            // The report keeps its share of the backlog meanwhile, so the worker is not read from.
+            Box::pin(worker_slots::until_store_has_room(turn)).await;
         }
         let report = compute_if(size > HEAVY_BYTES, || frames::decode_report(frame, size)).await?;
         if let Some(Action::AwaitChild(_)) = report.action {

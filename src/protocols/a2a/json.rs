@@ -272,13 +272,16 @@ fn read_send(
 /// Whether Microsoft's Agent Framework is passing an agent's answer on under the id of its artifact, and
 /// that id is the same in every task. Two such messages can be equal and yet both be meant.
 ///
-/// That client shows itself by putting metadata, even if it is empty, on a message and on each of its
+/// That client shows itself by putting empty metadata on a message and on each of its
 /// parts. An id that was chosen to be unique has a digit, and a fixed one such as `answer` has none. The
 /// exception is `output-1`, which is what release 2's Python package calls a task's text.
 fn has_borrowed_id(message: &Message) -> bool {
     let id = &message.message_id;
     let is_fixed = id == "output-1" || !id.contains(|it: char| it.is_ascii_digit());
-    is_fixed && message.metadata.is_some() && message.parts.iter().all(|it| it.metadata.is_some())
+    let is_empty = |metadata: &Option<crate::proto::Struct>| {
+        metadata.as_ref().is_some_and(|it| it.0.fields.is_empty())
+    };
+    is_fixed && is_empty(&message.metadata) && message.parts.iter().all(|it| is_empty(&it.metadata))
 }
 
 fn plain(answer: impl Serialize) -> Result<Answer> {

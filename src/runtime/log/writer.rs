@@ -31,6 +31,11 @@ impl LogWriter {
         if self.queue.is_full() && !is_small { Err(Kind::TooMany.because(full)) } else { Ok(()) }
     }
 
+    /// Whether so much is waiting for the store that agents must wait.
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.queue.is_crowded()
+    }
+
     pub(crate) fn active(&self, task: Uuid) -> Option<Arc<TaskWriter>> {
         self.active.lock().get(&task).cloned()
     }

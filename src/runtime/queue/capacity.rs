@@ -190,12 +190,13 @@ impl Capacity {
         Some(Place(is_new.then(|| (self.clone(), task))))
     }
 
-    /// Gives back the places that any of `tasks` have.
-    pub(super) fn leave_queue(&self, tasks: impl IntoIterator<Item = Uuid>) {
-        let mut state = self.state.lock();
-        for task in tasks {
-            state.places.remove(task);
-        }
+    /// Gives back the task's place, if it has one.
+    pub(super) fn leave_queue(&self, task: Uuid) {
+        self.with_places(|places| places.remove(task));
+    }
+
+    pub(super) fn with_places<T>(&self, visit: impl FnOnce(&mut Places) -> T) -> T {
+        visit(&mut self.state.lock().places)
     }
 
     pub(in crate::runtime) fn lend(self: &Arc<Self>, caller: &Arc<str>) -> Loan {
@@ -252,7 +253,7 @@ impl Place {
 impl Drop for Place {
     fn drop(&mut self) {
         if let Some((capacity, task)) = self.0.take() {
-            capacity.leave_queue([task]);
+            capacity.leave_queue(task);
         }
     }
 }

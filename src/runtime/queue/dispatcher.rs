@@ -148,7 +148,7 @@ impl Dispatcher {
             let slot = agent.capacity.slot_for_acquired_turn(caller).filter(|_| !is_draining);
             let permit = slot.map(|slot| Permit::accepted(&self.replica, caller, slot));
             if permit.is_some() {
-                agent.capacity.leave_queue([head.id]);
+                agent.capacity.leave_queue(head.id);
             }
             driver::start_acquired(&self.replica, head, permit);
         }

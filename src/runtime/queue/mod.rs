@@ -13,9 +13,29 @@ pub(crate) use capacity::Capacity;
 pub(super) use capacity::{Loan, Place};
 pub(crate) use dispatcher::Dispatcher;
 
-use super::Replica;
-use crate::store::{Changed, StoredTurn, Write};
+use uuid::Uuid;
+
+use super::{Replica, ServedAgent};
+use crate::store::{Changed, StoreResult, StoredTurn, Write};
 use crate::task::Phase;
+
+/// Counts the messages that are queued already against the limits of an agent that this replica begins
+/// to serve. Otherwise each restart would let a full queue grow by its limit.
+pub(crate) async fn count_stored_messages(
+    replica: &Replica,
+    agent: &ServedAgent,
+) -> StoreResult<()> {
+    // Fair shares let a queue pass its limit, so more than that may have to be counted.
+    let most = i64::try_from(agent.rules.queue.saturating_mul(2)).unwrap_or(i64::MAX);
+    for (task, caller) in replica.store.status().queued_messages(&agent.name, most).await? {
+        let caller = caller.into();
+        let quota = replica.turn_quota.force(&caller);
+        if let Some(place) = agent.capacity.join_queue(task, &caller, quota, usize::MAX) {
+            place.keep();
+        }
+    }
+    Ok(())
+}
 
 /// Takes note of what a write that has won does to the queue.
 pub(super) fn after_commit(replica: &Replica, write: &Write, place: Option<Place>) {
@@ -26,7 +46,7 @@ pub(super) fn after_commit(replica: &Replica, write: &Write, place: Option<Place
         && !is_queued(write.head.turn)
         && let Some(agent) = replica.agents.get(&write.head.scope.agent)
     {
-        agent.capacity.leave_queue([write.head.id]);
+        agent.capacity.leave_queue(write.head.id);
     }
     let waits_in_store = write.head.turn.is_some_and(|turn| turn.owner.is_none());
     // An ending or a question may wake a parent, and an ending may leave orphans.
@@ -41,9 +61,21 @@ pub(super) fn after_changes(replica: &Replica, changes: &[Changed]) {
         replica.look_for_work.notify_one();
     }
     for agent in replica.agents.all() {
-        let gone = changes.iter().filter(|change| !is_queued(change.turn));
-        agent.capacity.leave_queue(gone.map(|change| change.task));
+        agent.capacity.with_places(|places| {
+            for Changed { task, turn, .. } in changes.iter().filter(|it| !is_queued(it.turn)) {
+                match turn.and_then(|turn| turn.owner) {
+                    Some(owner) if owner != replica.store.replica() => places.move_elsewhere(*task),
+                    _ => places.remove(*task),
+                }
+            }
+        });
     }
+}
+
+/// The tasks that this replica counts against their callers' limits while another runs them.
+pub(super) fn counted_elsewhere(replica: &Replica) -> Vec<Uuid> {
+    let agents = replica.agents.all().into_iter();
+    agents.flat_map(|agent| agent.capacity.with_places(|places| places.elsewhere())).collect()
 }
 
 fn is_queued(turn: Option<StoredTurn>) -> bool {

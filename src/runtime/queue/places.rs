@@ -13,13 +13,15 @@ use crate::runtime::quota::CallerCounts;
 pub(super) struct Places {
     by_task: HashMap<Uuid, Holder>,
     by_caller: CallerCounts,
+    /// A turn that another replica has started goes on counting against its caller's limit here.
+    elsewhere: HashMap<Uuid, QuotaPermit>,
 }
 
 struct Holder {
     caller: Arc<str>,
     since: Instant,
     /// A queued turn counts against its caller's limit, as a running one does.
-    _quota: QuotaPermit,
+    quota: QuotaPermit,
 }
 
 impl Places {
@@ -39,16 +41,33 @@ impl Places {
         if self.by_task.contains_key(&task) {
             return false;
         }
-        let holder = Holder { caller: caller.clone(), since: Instant::now(), _quota: quota };
+        let holder = Holder { caller: caller.clone(), since: Instant::now(), quota };
         self.by_task.insert(task, holder);
         self.by_caller.add(caller);
         true
     }
 
+    /// Stops counting a task against any limit.
     pub(super) fn remove(&mut self, task: Uuid) {
-        if let Some(holder) = self.by_task.remove(&task) {
-            self.by_caller.remove(&holder.caller);
+        self.take(task);
+        self.elsewhere.remove(&task);
+    }
+
+    /// Gives back the place of a task that another replica now runs.
+    pub(super) fn move_elsewhere(&mut self, task: Uuid) {
+        if let Some(holder) = self.take(task).filter(|holder| holder.quota.is_counted()) {
+            self.elsewhere.insert(task, holder.quota);
         }
+    }
+
+    pub(super) fn elsewhere(&self) -> Vec<Uuid> {
+        self.elsewhere.keys().copied().collect()
+    }
+
+    fn take(&mut self, task: Uuid) -> Option<Holder> {
+        let holder = self.by_task.remove(&task)?;
+        self.by_caller.remove(&holder.caller);
+        Some(holder)
     }
 
     pub(super) fn remove_older_than(&mut self, age: Duration) {

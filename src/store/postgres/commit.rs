@@ -9,6 +9,7 @@ use super::Postgres;
 use super::call::RowArray;
 use super::pool::{STATEMENT_TIMEOUT, column};
 use super::rows::{number_of_woken_by, stored_checksum};
+use crate::proto::TaskState;
 use crate::store::*;
 use crate::task::{ChildCounts, WaitChange};
 
@@ -42,6 +43,7 @@ impl Postgres {
         arguments.value("me", self.replica.0);
         arguments.value("count_slot", self.slot());
         arguments.value("webhook_limit", WEBHOOKS_PER_TASK);
+        arguments.value("terminal", states(TaskState::is_terminal));
         for (name, row_type, push) in ARGUMENTS {
             arguments
                 .rows(name, row_type, |rows| writes.iter().try_for_each(|it| push(rows, it)))?;

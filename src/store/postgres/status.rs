@@ -1,9 +1,11 @@
 //! Replicas' reports, paused agents, cards, failed deliveries and the backlog.
 
 use tonic::async_trait;
+use uuid::Uuid;
 
 use super::Postgres;
 use super::pool::{Value, column};
+use crate::proto::TaskState;
 use crate::store::*;
 
 #[async_trait]
@@ -42,6 +44,14 @@ impl StatusStore for Postgres {
         let sql =
             "INSERT INTO a2ad_cards VALUES ($1, $2) ON CONFLICT (agent) DO UPDATE SET body = $2";
         self.calls.query(sql, &[&agent, &body]).await.map(drop)
+    }
+
+    async fn queued_messages(&self, agent: &str, limit: i64) -> StoreResult<Vec<(Uuid, String)>> {
+        let sql = "SELECT task, caller FROM a2ad_turns
+                   WHERE phase = 1 AND owner IS NULL AND agent = $1 AND NOT is_child
+                     AND (SELECT state FROM a2ad_tasks WHERE id = task) = $2 LIMIT $3";
+        let rows = self.calls.query(sql, &[&agent, &(TaskState::Submitted as i32), &limit]).await?;
+        Ok(column(&rows, |row| (row.get("task"), row.get("caller"))))
     }
 
     async fn backlog(&self) -> StoreResult<Backlog> {

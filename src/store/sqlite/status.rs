@@ -1,12 +1,13 @@
 //! Paused agents, cards, failed deliveries and the backlog.
 
-use rusqlite::{Connection, OptionalExtension, Result, params};
+use rusqlite::{Connection, OptionalExtension, Result, Row, params};
 use tonic::async_trait;
 use uuid::Uuid;
 
 use super::Sqlite;
 use super::keys::key;
 use super::sql::{all, run};
+use crate::proto::TaskState;
 use crate::store::*;
 
 #[async_trait]
@@ -43,6 +44,14 @@ impl StatusStore for Sqlite {
         let sql = "INSERT OR REPLACE INTO cards (agent, body) VALUES (?1, ?2)";
         let agent = agent.to_owned();
         self.write(move |db| run(db, sql, (agent, body)).map(drop)).await
+    }
+
+    async fn queued_messages(&self, agent: &str, limit: i64) -> StoreResult<Vec<(Uuid, String)>> {
+        let sql = "SELECT id, caller FROM turns CROSS JOIN tasks ON key = task
+                   WHERE phase = 1 AND owner IS NULL AND agent = ?1 AND NOT is_child AND state = ?2 LIMIT +?3";
+        let values = (agent.to_owned(), TaskState::Submitted as i32, limit);
+        let message = |row: &Row<'_>| Ok((Uuid::from_bytes(row.get("id")?), row.get("caller")?));
+        self.read_in_pool(move |db| all(db, sql, values, message)).await
     }
 
     async fn backlog(&self) -> StoreResult<Backlog> {

@@ -76,7 +76,7 @@ fn calls() -> Vec<String> {
         ),
         // Its version stays, so that it wins each time.
         format!(
-            "a2ad_commit(7, 0, 16, writes => {write}, freed_keys => ARRAY[ROW('{id}', 'key')::a2ad_task_bytes],
+            "a2ad_commit(7, 0, 16, ARRAY[3], writes => {write}, freed_keys => ARRAY[ROW('{id}', 'key')::a2ad_task_bytes],
                  cursors => ARRAY[ROW('{id}', 'a', 1, 1, false)::a2ad_cursor])"
         ),
     ]

@@ -6,6 +6,7 @@ CREATE OR REPLACE FUNCTION a2ad_commit(
     me bigint,
     count_slot integer,
     webhook_limit bigint,
+    terminal integer[],
     writes a2ad_write[] DEFAULT '{}',
     events a2ad_events[] DEFAULT '{}',
     notes a2ad_notes[] DEFAULT '{}',
@@ -71,7 +72,8 @@ BEGIN
         ON CONFLICT (context, agent, caller) DO UPDATE SET stamp = excluded.stamp, body = excluded.body;
     END IF;
     IF links <> '{}' OR waits <> '{}' OR for_parents <> '{}' OR ended <> '{}' THEN
-        PERFORM a2ad_store_waits(links => links, waits => waits, for_parents => for_parents, ended => ended);
+        PERFORM a2ad_store_waits(
+            links => links, waits => waits, for_parents => for_parents, ended => ended, terminal => terminal);
     END IF;
     IF webhooks <> '{}' OR cursors <> '{}' THEN
         PERFORM a2ad_store_webhooks(webhooks => webhooks, cursors => cursors);

@@ -1,7 +1,7 @@
 -- Stores what writes that have won do to their own waits, to their parents' counts, and to the links
 -- of the tasks that have `ended`.
 CREATE OR REPLACE FUNCTION a2ad_store_waits(
-    links a2ad_new_link[], waits a2ad_wait_change[], for_parents a2ad_change_for_parent[], ended uuid[]
+    links a2ad_new_link[], waits a2ad_wait_change[], for_parents a2ad_change_for_parent[], ended uuid[], terminal integer[]
 ) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_mergejoin = off SET enable_nestloop = off
@@ -46,7 +46,9 @@ BEGIN
         DELETE FROM a2ad_waits WHERE task = ANY (ended) AND descendants = 0;
         UPDATE a2ad_waits SET awaited = NULL, until = NULL, checksum = NULL, mark_news = NULL, mark_questions = NULL
         WHERE task = ANY (ended);
-        UPDATE a2ad_links SET is_needed = false, cancel_due = 0 WHERE child = ANY (ARRAY (
+        UPDATE a2ad_links SET is_needed = false,
+            cancel_due = (SELECT 0 FROM a2ad_tasks WHERE id = child AND state <> ALL (terminal))
+        WHERE child = ANY (ARRAY (
             SELECT child FROM a2ad_links
             WHERE child = ANY (ARRAY (SELECT child FROM a2ad_links WHERE parent = ANY (ended) AND is_needed))
             ORDER BY child FOR UPDATE));
