@@ -72,7 +72,7 @@ fn calls() -> Vec<String> {
         "a2ad_take_orphans('{busy}', 99999, 999999, '{3}', 1)".into(),
         format!(
             "a2ad_store_waits('{{}}', ARRAY[ROW('{id}', 2, 1, 0, 9999, 9999, NULL, NULL, NULL)::a2ad_wait_change],
-                 ARRAY[ROW('{id}', 0, 0, 0, 0)::a2ad_change_for_parent], '{{{id}}}')"
+                 ARRAY[ROW('{id}', 0, 0, 0, 0)::a2ad_change_for_parent], '{{{id}}}', ARRAY[3])"
         ),
         // Its version stays, so that it wins each time.
         format!(

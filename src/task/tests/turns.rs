@@ -66,12 +66,19 @@ struct Model {
     /// Why the current turn was stopped, if it was.
     stopped: Option<StopReason>,
     abandoned: usize,
+    /// A wait has begun, and has not ended.
+    is_waiting: bool,
 }
 
 impl Model {
     fn after(inputs: impl IntoIterator<Item = Input>) -> Self {
-        let mut model =
-            Self { turn: TurnState::New, progress: fresh(usize::MAX), stopped: None, abandoned: 0 };
+        let mut model = Self {
+            turn: TurnState::New,
+            progress: fresh(usize::MAX),
+            stopped: None,
+            abandoned: 0,
+            is_waiting: false,
+        };
         inputs.into_iter().for_each(|input| assert!(model.apply(input)));
         model
     }
@@ -92,6 +99,10 @@ impl Model {
     }
 
     fn apply(&mut self, input: Input) -> bool {
+        // The driver looks at a task's wait exactly when it has one.
+        if matches!(&input, Input::Start { wait, .. } if wait.is_some() != self.is_waiting) {
+            return false;
+        }
         let Some((turn, effects)) = self.turn.next(self.progress.at, input) else { return false };
         let mut may_be_refused = true;
         for effect in effects {
@@ -101,6 +112,9 @@ impl Model {
                 "an append follows an effect that cannot be undone"
             );
             may_be_refused = is_append;
+            if let Effect::ChangeWait(change) = &effect {
+                self.is_waiting = matches!(change, WaitChange::Begin { .. });
+            }
             match effect {
                 Effect::Append(change) => {
                     let event = self.progress.advance(change, 1).expect("the task's rules agree");
