@@ -2,14 +2,14 @@
 //!
 //! Turns that each hold a part of their need could wait for each other for ever. So when a caller's share
 //! is used up, one turn in the server at a time may overdraw the budget, and the others wait for that one.
+//! Since it may be idle, each of the others settles its overdraft for it as soon as that fits.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Instant;
 
 use super::backoff::Backoff;
@@ -43,17 +43,28 @@ pub struct Allowance {
 }
 
 /// All the allowances of one turn, which therefore never wait for each other.
-struct Account {
+pub(super) struct Account {
     bytes: usize,
     /// This is less than `bytes` only during an overdraft.
     reserved: Reservation,
-    overdraft: Option<OwnedSemaphorePermit>,
+}
+
+impl Account {
+    /// Reserves what is overdrawn, and returns false if there is no room for that yet.
+    fn settle(&mut self) -> bool {
+        self.reserved.try_resize(self.bytes).is_ok()
+    }
+
+    /// The account's size if one of its allowances had this size.
+    fn total_with(&self, allowance: &Allowance, bytes: usize) -> usize {
+        (self.bytes - allowance.bytes.load(Ordering::Relaxed)).saturating_add(bytes)
+    }
 }
 
 impl Allowance {
     /// The first allowance of a turn, which grows within an empty reservation.
     pub(crate) fn new(reserved: Reservation) -> Self {
-        let account = Account { bytes: 0, reserved, overdraft: None };
+        let account = Account { bytes: 0, reserved };
         Self { account: Arc::new(account.into()), bytes: 0.into() }
     }
 
@@ -90,16 +101,41 @@ impl Allowance {
     /// Changes the size if there is room now, or if this turn may overdraw.
     pub(crate) fn try_resize(&self, bytes: usize) -> Result<()> {
         let account = &mut *self.account.lock();
-        let total = (account.bytes - self.bytes.load(Ordering::Relaxed)).saturating_add(bytes);
+        let total = account.total_with(self, bytes);
+        let budget = account.reserved.budget();
+        let mut overdrawn = budget.overdrawn.lock();
+        // An account that is locked is this one or is about to resize, and so settles by itself.
+        let settle =
+            |other: Arc<Mutex<Account>>| other.try_lock().is_some_and(|mut it| it.settle());
+        if overdrawn.upgrade().is_none_or(settle) {
+            *overdrawn = Weak::new();
+        }
+        let is_overdrawn = overdrawn.as_ptr() == Arc::as_ptr(&self.account);
+        let may_overdraw = is_overdrawn || overdrawn.strong_count() == 0;
         match account.reserved.try_resize(total) {
-            Ok(()) => account.overdraft = None,
-            Err(refusal) if refusal.kind != Kind::TooMany => return Err(refusal),
-            Err(_) if account.overdraft.is_some() => {}
-            Err(refusal) => account.overdraft = Some(account.reserved.overdraft().ok_or(refusal)?),
+            Ok(()) if is_overdrawn => *overdrawn = Weak::new(),
+            Ok(()) => {}
+            Err(refusal) if refusal.kind == Kind::TooMany && may_overdraw => {
+                *overdrawn = Arc::downgrade(&self.account);
+            }
+            Err(refusal) => return Err(refusal),
         }
         account.bytes = total;
         self.bytes.store(bytes, Ordering::Relaxed);
         Ok(())
+    }
+
+    /// Changes the size for memory that the turn can do without. It never overdraws, and returns false
+    /// unless the caller then still has room for new work.
+    pub(crate) fn resize_if_spare(&self, bytes: usize) -> bool {
+        let account = &mut *self.account.lock();
+        let total = account.total_with(self, bytes);
+        let fits = account.reserved.resize_if_spare(total);
+        if fits {
+            account.bytes = total;
+            self.bytes.store(bytes, Ordering::Relaxed);
+        }
+        fits
     }
 
     pub(crate) fn release(&self) {
@@ -160,5 +196,29 @@ mod tests {
         assert_eq!(c.wait_for(40 * MIB).await.unwrap_err().kind, Kind::TooMany);
         b.release();
         c.try_resize(40 * MIB).unwrap();
+    }
+
+    #[test]
+    fn an_idle_turn_does_not_keep_the_overdraft_once_there_is_room() {
+        let budget = Budget::new(64 * MIB);
+        let [full, idle, a, b] = [(); 4].map(|()| Allowance::new(budget.open(&"a".into())));
+        full.try_resize(48 * MIB).unwrap();
+        idle.try_resize(8 * MIB).unwrap();
+        drop(full);
+        a.try_resize(20 * MIB).unwrap();
+        b.try_resize(20 * MIB).unwrap();
+        assert_eq!(budget.used(), 48 * MIB);
+        a.try_resize(30 * MIB).unwrap();
+        assert_eq!(b.try_resize(30 * MIB).unwrap_err().kind, Kind::TooMany);
+    }
+
+    #[test]
+    fn spare_room_leaves_some_for_new_work() {
+        let budget = Budget::new(64 * MIB);
+        let [spare, new] = [(); 2].map(|()| Allowance::new(budget.open(&"a".into())));
+        assert!(spare.resize_if_spare(32 * MIB));
+        assert!(!spare.resize_if_spare(33 * MIB));
+        new.try_resize(16 * MIB).unwrap();
+        assert_eq!(budget.used(), 48 * MIB);
     }
 }

@@ -4,22 +4,23 @@
 //! can take three quarters, the next three quarters of the rest, and so on. Work that was already
 //! accepted, and small reservations, have a higher multiple and so find room when others do not.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use foldhash::HashMap;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
+use crate::basics::allowance::Account;
 use crate::basics::backoff::Backoff;
 use crate::error::{Kind, Result};
 
 /// A reservation of up to this many bytes is small.
 pub(crate) const SMALL: usize = 256 << 10;
 
+const SPARE_MULTIPLE: usize = 1;
 const NEW_WORK_MULTIPLE: usize = 3;
 const ACCEPTED_WORK_MULTIPLE: usize = 7;
 const SMALL_MULTIPLE: usize = 15;
@@ -31,8 +32,8 @@ pub(crate) struct Budget {
     /// The sum of `by_caller`. It changes only under that lock.
     used: AtomicUsize,
     by_caller: Mutex<HashMap<Arc<str>, usize>>,
-    /// Its one permit lets a turn's [allowances](super::allowance) grow beyond what is reserved for them.
-    overdraft: Arc<Semaphore>,
+    /// The one turn whose [allowances](super::allowance) may be larger than what is reserved for them.
+    pub(super) overdrawn: Mutex<Weak<Mutex<Account>>>,
 }
 
 /// How long to wait for room.
@@ -54,8 +55,12 @@ pub(crate) struct Reservation {
 
 impl Budget {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        let overdraft = Arc::new(Semaphore::new(1));
-        Arc::new(Self { limit, used: AtomicUsize::new(0), by_caller: Mutex::default(), overdraft })
+        Arc::new(Self {
+            limit,
+            used: AtomicUsize::new(0),
+            by_caller: Mutex::default(),
+            overdrawn: Mutex::default(),
+        })
     }
 
     /// An empty reservation.
@@ -121,6 +126,11 @@ impl Reservation {
         self.try_with(bytes, NEW_WORK_MULTIPLE)
     }
 
+    /// Changes the size only if the caller then still has room for new work.
+    pub(super) fn resize_if_spare(&mut self, bytes: usize) -> bool {
+        self.change(bytes, Some(SPARE_MULTIPLE))
+    }
+
     /// Changes the size once there is room.
     pub(crate) async fn resize(&mut self, bytes: usize, memory_wait: MemoryWait) -> Result<()> {
         let is_brief = memory_wait == MemoryWait::Brief;
@@ -145,9 +155,8 @@ impl Reservation {
         self.budget.is_under_pressure() && self.another().try_resize(1).is_err()
     }
 
-    /// The right to overdraw the budget, unless another has it.
-    pub(super) fn overdraft(&self) -> Option<OwnedSemaphorePermit> {
-        self.budget.overdraft.clone().try_acquire_owned().ok()
+    pub(super) fn budget(&self) -> Arc<Budget> {
+        self.budget.clone()
     }
 
     fn try_with(&mut self, bytes: usize, multiple: usize) -> Result<()> {
