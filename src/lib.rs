@@ -46,8 +46,8 @@ pub use protocols::GrpcService;
 #[cfg(feature = "jwt")]
 pub use protocols::SigningKey;
 pub use runtime::{
-    Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome, Stopped,
-    TaskHandle, Turn, Verification,
+    Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome,
+    ProtocolError, Stopped, TaskHandle, Turn, Verification,
 };
 #[cfg(feature = "tls")]
 pub use server::Tls;

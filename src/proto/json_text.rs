@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use serde::de::{
@@ -48,25 +49,32 @@ impl JsonText {
         Ok(Self { text, value: OnceLock::new() })
     }
 
-    /// Takes the text of the member `key` out of an object, and leaves `null` in its place. The rest of
-    /// the object can then be parsed without it.
-    pub(crate) fn take_member(object: &mut Cow<'_, [u8]>, key: &str) -> Option<String> {
-        let mut rest = crate::basics::text_file::without_bom(object);
-        let mut places = Vec::new();
-        while let Some((name, _)) = next_value::<String>(&mut rest) {
-            let (IgnoredAny, value) = next_value(&mut rest)?;
-            if name == key {
-                let end = object.len() - rest.len();
-                places.push(end - value.len()..end);
-            }
-        }
-        let place = places.first()?.clone();
-        let text = utf8(&object[place.clone()]).ok()?;
+    /// Takes the texts of the members with these keys out of an object, and leaves `null` in their places.
+    /// The rest of the object can then be parsed without them. The keys consist of ASCII letters.
+    pub(crate) fn take_members<const N: usize>(
+        object: &mut Cow<'_, [u8]>,
+        keys: [&str; N],
+    ) -> [Option<String>; N] {
+        let members = find_members(object, &keys).unwrap_or_default();
+        let texts = keys.map(|key| {
+            let (_, place) = members.iter().find(|(name, _)| *name == key)?;
+            utf8(&object[place.clone()]).ok()
+        });
         // A key that is given twice stays, so that the parser can compare its values.
-        if places.len() == 1 {
-            *object = [&object[..place.start], b"null", &object[place.end..]].concat().into();
+        let is_single = |key: &str| members.iter().filter(|(name, _)| *name == key).count() == 1;
+        let single = Vec::from_iter(keys.into_iter().filter(|key| is_single(key)));
+        if !single.is_empty() {
+            let mut rest = Vec::new();
+            let mut copied = 0;
+            for (_, place) in members.iter().filter(|(name, _)| single.contains(name)) {
+                rest.extend_from_slice(&object[copied..place.start]);
+                rest.extend_from_slice(b"null");
+                copied = place.end;
+            }
+            rest.extend_from_slice(&object[copied..]);
+            *object = rest.into();
         }
-        Some(text)
+        texts
     }
 
     /// The text as it was written.
@@ -93,6 +101,27 @@ impl From<JsonText> for String {
     fn from(json: JsonText) -> Self {
         json.text
     }
+}
+
+/// Finds where an object has the values of these keys. Returns `None` if it is malformed, and without
+/// parsing it if it cannot have them.
+fn find_members<'a>(object: &[u8], keys: &[&'a str]) -> Option<Vec<(&'a str, Range<usize>)>> {
+    // A letter of a key may be written as an escape.
+    const ESCAPED_LETTERS: [&str; 4] = [r"\u004", r"\u005", r"\u006", r"\u007"];
+    let text = str::from_utf8(object).ok()?;
+    if !keys.iter().chain(&ESCAPED_LETTERS).any(|sign| text.contains(sign)) {
+        return None;
+    }
+    let mut rest = crate::basics::text_file::without_bom(object);
+    let mut members = Vec::new();
+    while let Some((name, _)) = next_value::<String>(&mut rest) {
+        let (IgnoredAny, value) = next_value(&mut rest)?;
+        if let Some(key) = keys.iter().find(|key| **key == name) {
+            let end = object.len() - rest.len();
+            members.push((*key, end - value.len()..end));
+        }
+    }
+    Some(members)
 }
 
 fn utf8(bytes: &[u8]) -> serde_json::Result<String> {
@@ -177,8 +206,16 @@ mod tests {
     #[test]
     fn only_a_top_level_member_is_taken_out() {
         let mut object = Cow::from(&br#"{"a": {"b": 1}, "b" : {"z":1, "y":2.0} }"#[..]);
-        assert_eq!(JsonText::take_member(&mut object, "c"), None);
-        assert_eq!(JsonText::take_member(&mut object, "b").unwrap(), r#"{"z":1, "y":2.0}"#);
+        let [b, c] = JsonText::take_members(&mut object, ["b", "c"]);
+        assert_eq!((b.as_deref(), c), (Some(r#"{"z":1, "y":2.0}"#), None));
         assert_eq!(&*object, br#"{"a": {"b": 1}, "b" : null }"#);
+    }
+
+    #[test]
+    fn members_are_found_in_any_order_and_by_escaped_keys() {
+        let mut object = Cow::from(&br#"{"\u007a":1,"a":2,"\u0079":[3]}"#[..]);
+        let taken = JsonText::take_members(&mut object, ["y", "z"]);
+        assert_eq!(taken.map(Option::unwrap), ["[3]", "1"]);
+        assert_eq!(&*object, br#"{"\u007a":null,"a":2,"\u0079":null}"#);
     }
 }

@@ -169,8 +169,9 @@ impl Attempt {
         let refusals = AtomicU32::new(0);
         let give_up = |error: Error| match error.kind {
             Kind::TooMany if refusals.fetch_add(1, Ordering::Relaxed) >= MAX_REFUSALS => {
-                Kind::TooLarge
-                    .because("its children do not fit into its caller's share of the memory budget")
+                Kind::TooLarge.because(
+                    "what it has to read does not fit into its caller's share of the memory budget",
+                )
             }
             _ => error,
         };

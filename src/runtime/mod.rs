@@ -24,8 +24,8 @@ mod verify;
 pub(crate) mod worker_slots;
 
 pub use api::{
-    Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome, Stopped,
-    TaskHandle, Turn,
+    Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome,
+    ProtocolError, Stopped, TaskHandle, Turn,
 };
 
 pub(crate) use agents::*;

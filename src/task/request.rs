@@ -61,6 +61,12 @@ pub(crate) struct TurnRequest {
     pub(crate) received: i64,
 }
 
+/// The numbers of the fields that hold free-form data, which is weighed before it is decoded.
+impl TurnRequest {
+    pub(super) const MESSAGE: u32 = 1;
+    pub(super) const METADATA: u32 = 2;
+}
+
 /// What a task's first request had beside its message. It is kept so that a retry can send the same.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct RequestOptions {

@@ -5,6 +5,8 @@ use std::ops::AddAssign;
 
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
 
+use super::TurnRequest;
+
 const OBJECT_BYTES: usize = 640;
 const PART_BYTES: usize = 128;
 const VALUE_BYTES: usize = 40;
@@ -55,11 +57,11 @@ impl Weight {
         weight
     }
 
-    /// Weighs an encoded [`TurnRequest`](super::TurnRequest). It is no part of the schema, and so has no shape.
+    /// Weighs an encoded [`TurnRequest`]. It is no part of the schema, and so has no shape.
     pub(crate) fn of_turn_request(bytes: &[u8]) -> Self {
         let field = |number| match number {
-            1 => Some(Shape::Message),
-            2 => Some(Shape::Struct),
+            TurnRequest::MESSAGE => Some(Shape::Message),
+            TurnRequest::METADATA => Some(Shape::Struct),
             _ => None,
         };
         let mut weight = Self::default();
@@ -117,7 +119,6 @@ mod tests {
 
     use super::*;
     use crate::proto::{CancelTaskRequest, SendMessageRequest, StreamResponse};
-    use crate::task::TurnRequest;
 
     #[test]
     fn brackets_and_commas_in_strings_are_not_counted() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use a2ad::agents::Demo;
 use a2ad::proto::*;
-use a2ad::{AgentConfig, AgentResult, JsonText, Turn};
+use a2ad::{Agent, AgentConfig, AgentResult, JsonText, ProtocolError, Turn};
 use serde_json::json;
 use tokio::sync::{Notify, mpsc};
 use tonic::Code;
@@ -288,7 +288,7 @@ async fn an_agent_refuses_a_message_and_takes_back_what_it_wrote_for_an_answer()
     async fn agent(turn: Turn) -> AgentResult {
         if turn.text() == "nonsense" {
             assert!(!turn.has_task());
-            return Ok(turn.refuse(-32602, "Say more."));
+            return Ok(turn.refuse(ProtocolError::InvalidParams, "Say more."));
         }
         let task = turn.accept();
         task.update_artifact(chunk("draft", &task.text(), ("x", 1), true)).await?;
@@ -296,12 +296,12 @@ async fn an_agent_refuses_a_message_and_takes_back_what_it_wrote_for_an_answer()
             return Ok(task.input_required("Which city?"));
         }
         if task.text() == "fatal" {
-            return Ok(task.fail_with_error(-32004, "Never."));
+            return Ok(task.fail_with_error(ProtocolError::UnsupportedOperation, "Never."));
         }
         let note = task.add_artifact(Artifact::new("note", "unwanted")).await?;
         assert_eq!(task.written_artifact_ids().await?, ["draft", &note]);
         task.undo_artifacts().await?;
-        Ok(task.into_turn().refuse(-32602, "No such city."))
+        Ok(task.into_turn().refuse(ProtocolError::InvalidParams, "No such city."))
     }
     let (_server, client) = Embedded::of(agent).await;
     assert_eq!(client.send("nonsense").await.unwrap_err().code, Code::InvalidArgument);
@@ -315,4 +315,29 @@ async fn an_agent_refuses_a_message_and_takes_back_what_it_wrote_for_an_answer()
     let refusal = client.send(answer_to(&asked, "fatal")).await.unwrap_err();
     assert_eq!(refusal.reason, "UNSUPPORTED_OPERATION");
     assert_eq!(client.get(&asked.id).await.unwrap().state(), TaskState::Failed);
+}
+
+#[tokio::test]
+async fn an_agent_that_is_not_given_the_past_reads_it_as_it_is_and_as_it_was() {
+    struct Forgetful;
+    impl Agent for Forgetful {
+        async fn run(&self, turn: Turn) -> AgentResult {
+            let task = turn.accept();
+            task.update_artifact(chunk("draft", &task.text(), ("x", 1), true)).await?;
+            let given = task.task().cloned();
+            let seen = [given, task.task_before_message().await?, task.task_with_past().await?];
+            let seen = seen.map(|it| it.map(|it| (history(&it).len(), output(&it))));
+            Ok(task.input_required(json!(seen).to_string()))
+        }
+
+        fn reads_past(&self) -> bool {
+            false
+        }
+    }
+    let (_server, client) = Embedded::of(Forgetful).await;
+    let asked = client.run("a").await;
+    assert_eq!(said(&asked), "[null,null,null]");
+    let before = history(&asked).len();
+    let seen = json!([[0, ""], [before, "a"], [before + 1, "ab"]]);
+    assert_eq!(said(&client.run(answer_to(&asked, "b")).await), seen.to_string());
 }

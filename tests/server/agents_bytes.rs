@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 
 use a2ad::proto::*;
 use a2ad::{AgentResult, Turn};
@@ -58,6 +59,40 @@ async fn many_turns_read_and_replace_a_memory_of_small_objects_as_text() {
 }
 
 #[tokio::test]
+async fn a_workers_turns_hold_their_memories_within_their_callers_share() {
+    let memory = json!({"text": "a".repeat(2_000_000)}).to_string();
+    let setup = Setup::new(&["--api-keys", "keys", "--allow-worker", "key:fleet"]);
+    let setup = setup.file("keys", "fleet fleet-key\nalice alice-key\n").args(&SMALL_BUDGET);
+    let server = setup.start().await;
+    let hello = Hello { slots: 16, ..Default::default() };
+    let mut worker = Worker::connect(server.client().channel(), "fleet-key", hello).await.unwrap();
+    let alice = server.client().header("x-api-key", "alice-key");
+    let remember = async {
+        let turn = worker.turn().await;
+        worker.report(&turn, [Report { memory, ..finished() }]);
+    };
+    tokio::join!(alice.run(in_context("talk", "first")), remember);
+
+    let messages = join_all((0..14).map(|_| alice.run(in_context("talk", "more"))));
+    // Each memory is charged 4 MB. Six fit into the share, and a seventh overdraws it.
+    let work = async {
+        for _ in 0..2 {
+            let mut turns = Vec::new();
+            for _ in 0..7 {
+                turns.push(worker.turn().await);
+            }
+            let eighth = tokio::time::timeout(Duration::from_millis(500), worker.turn()).await;
+            assert!(eighth.is_err());
+            for turn in turns {
+                worker.report(&turn, [finished()]);
+            }
+        }
+    };
+    let (tasks, ()) = tokio::join!(messages, work);
+    assert!(tasks.iter().all(|task| task.state() == TaskState::Completed));
+}
+
+#[tokio::test]
 async fn a_workers_checkpoint_of_small_objects_is_never_a_tree() {
     let (server, alice, mut worker) = with_worker(1).await;
     let work = async {
@@ -88,6 +123,44 @@ async fn long_lines_of_many_programs_take_turns() {
     }
 }
 
+/// A command that says that its program has written its output, and then waits for the file `go`.
+const PAUSE: &str = "touch $A2A_TASK_ID; until [ -e go ]; do sleep 0.1; done";
+
+/// Runs 16 programs up to their [`PAUSE`], sends a large message meanwhile, and returns all the tasks.
+async fn run_with_a_pause(setup: Setup) -> Vec<Task> {
+    let server = setup.args(&["--concurrency", "32"]).args(&SMALL_BUDGET).start().await;
+    let client = server.client();
+    let mut tasks = join_all((0..16).map(|_| client.start("go"))).await;
+    let all_written = async || tasks.iter().all(|it| server.setup.path(&it.id).exists());
+    eventually("every program's output", async || all_written().await.then_some(())).await;
+    tasks.push(client.start(&*"x".repeat(100_000)).await);
+    std::fs::write(server.setup.path("go"), "").unwrap();
+    for task in &mut tasks {
+        let read = async || client.get(&task.id).await.ok().filter(|it| it.state().is_settled());
+        *task = eventually("the task's end", read).await;
+        assert_eq!(task.state(), TaskState::Completed);
+    }
+    tasks
+}
+
+#[tokio::test]
+async fn the_files_of_slow_programs_never_wait_for_memory_and_leave_room_for_messages() {
+    let command = format!("head -c 1900000 /dev/zero; {PAUSE}");
+    let file =
+        Part::raw(vec![0; 1_900_000]).with_media_type("video/mp4").with_filename("output.mp4");
+    let setup = Setup::new(&["--exec", &command, "--output-type", "video/mp4"]);
+    for task in run_with_a_pause(setup).await {
+        assert!(task.artifacts[0].parts == std::slice::from_ref(&file));
+    }
+}
+
+#[tokio::test]
+async fn the_unfinished_lines_of_slow_programs_are_charged_once() {
+    let command = format!(r#"echo '{{"checkpoint":1}}'; cat start; {PAUSE}; echo '"}}'"#);
+    let start = format!(r#"{{"checkpoint":"{}"#, "a".repeat(1_000_000));
+    run_with_a_pause(Setup::new(&["--exec-json", &command]).file("start", start)).await;
+}
+
 #[tokio::test]
 async fn a_rust_agents_parsed_memories_are_held_to_its_callers_share() {
     let running = Arc::new(AtomicUsize::new(0));
@@ -99,7 +172,7 @@ async fn a_rust_agents_parsed_memories_are_held_to_its_callers_share() {
             }
             let at_once = running.fetch_add(1, Ordering::Relaxed) + 1;
             // This stands for the agent's work.
-            tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+            tokio::time::sleep(Duration::from_millis(300)).await;
             running.fetch_sub(1, Ordering::Relaxed);
             let task = turn.accept();
             task.add_artifact(Artifact::new("turns", at_once.to_string())).await?;
@@ -165,6 +238,20 @@ async fn what_a_turn_keeps_of_an_upstreams_stream_is_charged() {
         let server = Setup::new(&["--upstream", &upstream.url]).args(&SMALL_BUDGET).start().await;
         assert_eq!(server.client().run("go").await.state(), state);
     }
+}
+
+#[tokio::test]
+async fn an_upstreams_tokens_are_charged_as_the_text_that_they_make() {
+    let text = "word".repeat(60_000);
+    let tokens = vec![mock::chunk("word"); 60_000];
+    let results = [vec![mock::opening()], tokens, vec![mock::status("COMPLETED")]].concat();
+    let upstream = Mock::streaming(results, mock::task("COMPLETED", &[&text])).await;
+    let limits = ["--max-request-size", "1MiB", "--max-task-size", "8MiB"];
+    let setup = Setup::new(&["--upstream", &upstream.url, "--memory-budget", "16MiB"]);
+    let server = setup.args(&limits).start().await;
+    let task = server.client().run("go").await;
+    assert_eq!(task.state(), TaskState::Completed, "{}", said(&task));
+    assert!(output(&task) == text);
 }
 
 /// Answers with as many small objects as its message says, or else with a text of 1.5 MB.

@@ -9,7 +9,7 @@ use serde::Serialize;
 use tokio::time::timeout;
 
 use super::line::Line;
-use super::process::{Failure, Process};
+use super::process::{COPIES, Failure, Process};
 use crate::agents::process_group::TERM_TIMEOUT;
 use crate::agents::reports::{self, Recipient, Report, Reporter, TurnEnd, TurnInput};
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
@@ -117,11 +117,13 @@ impl Lines {
                 None if output.len() > self.limit => output.len(),
                 None => {
                     self.scanned = output.len();
+                    self.process.charge(1).await?;
                     match (self.process.read().await?, self.scanned) {
                         (true, _) => continue,
                         (false, 0) => return self.process.failure().await.map(Output::End),
                         // A program that was cut short may have written only part of its last line.
                         (false, unterminated) => {
+                            self.process.charge(COPIES).await?;
                             let is_partial = || Line::parse(&self.process.output).is_err();
                             if compute_if(unterminated > HEAVY_BYTES, is_partial).await
                                 && let Ok(failure) =
@@ -135,7 +137,6 @@ impl Lines {
                     }
                 }
             };
-            let line = self.process.output.split_to(length);
             self.scanned = 0;
             self.count += 1;
             if length > self.limit {
@@ -146,6 +147,8 @@ impl Lines {
                 );
                 return Ok(Output::End(Some(Failure::Own(reason))));
             }
+            self.process.charge(COPIES).await?;
+            let line = self.process.output.split_to(length);
             if !line.trim_ascii().is_empty() {
                 return Ok(match compute_if(length > HEAVY_BYTES, || Line::parse(&line)).await {
                     Ok(line) => self.accept(line),

@@ -26,8 +26,8 @@ impl Line {
     /// Parses a line. The error says what is wrong, and may quote the line.
     pub(super) fn parse(text: &[u8]) -> Result<Self, String> {
         let mut rest = text.into();
-        let checkpoint = JsonText::take_member(&mut rest, "checkpoint");
-        let memory = JsonText::take_member(&mut rest, "memory").filter(|it| it != "null");
+        let [checkpoint, memory] = JsonText::take_members(&mut rest, ["checkpoint", "memory"]);
+        let memory = memory.filter(|it| it != "null");
         check_weight(rest.len(), || Weight::of_json(&rest))?;
         let has_private_json = checkpoint.is_some() || memory.is_some();
         let checked = if has_private_json { lossless::check(text) } else { Ok(()) };
@@ -61,7 +61,7 @@ impl Line {
             }
             (None, command) => command,
         };
-        Ok(Self { report: Report { action, checkpoint, memory, size: text.len() }, ignored_key })
+        Ok(Self { report: Report { action, checkpoint, memory }, ignored_key })
     }
 }
 

@@ -7,7 +7,7 @@ use bytes::{Bytes, BytesMut};
 use prost::Message as _;
 use tokio::time::timeout;
 
-use super::process::{Failure, Process};
+use super::process::{COPIES, Failure, Process};
 use crate::proto::part::Content;
 use crate::proto::{Artifact, Message, Part, TaskArtifactUpdateEvent, new_id};
 use crate::{AgentResult, BoxError, Stopped, TaskHandle};
@@ -129,7 +129,8 @@ impl<'a> Output<'a> {
         Ok(failure)
     }
 
-    /// Sends stdout as one file. That is a single event if it fits into one, and otherwise chunks.
+    /// Sends stdout as one file. That is a single event if it fits into one and the memory budget has
+    /// room to spare, and otherwise chunks, so it never waits for memory.
     /// The file gets its last chunk only if the program succeeds.
     async fn stream_file(
         &self,
@@ -145,15 +146,20 @@ impl<'a> Output<'a> {
         let most_in_one_event = self.task.size_limit().saturating_sub(overhead);
         let mut file =
             self.task.stream_file(&filename, media_type).with_id(&self.id).with_name(NAME);
-        while process.output.len() <= most_in_one_event {
+        while process.output.len() <= most_in_one_event && process.charge_if_spare(1) {
             if process.read().await? {
                 continue;
             }
             let failure = process.failure().await?;
+            let has_room = failure.is_none() && process.charge_if_spare(COPIES);
             let bytes = process.output.split().freeze();
             match (&failure, bytes.is_empty()) {
                 (_, true) if !self.stale => {}
-                (None, _) => drop(self.task.add_artifact(whole(bytes)).await?),
+                (None, _) if has_room => drop(self.task.add_artifact(whole(bytes)).await?),
+                (None, _) => {
+                    file.write(bytes).await?;
+                    file.finish().await?;
+                }
                 (Some(_), true) => self.task.undo_artifacts().await?,
                 (Some(_), false) => file.write(bytes).await?,
             }
@@ -161,7 +167,7 @@ impl<'a> Output<'a> {
         }
         loop {
             file.write(std::mem::take(&mut process.output)).await?;
-            while process.output.len() < FILE_CHUNK_BYTES {
+            while process.output.len() < FILE_CHUNK_BYTES && process.charge_if_spare(1) {
                 if !process.read().await? {
                     file.write(process.output.split()).await?;
                     let failure = process.failure().await?;

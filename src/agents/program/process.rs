@@ -27,8 +27,8 @@ const READ_BYTES: usize = 64 << 10;
 /// Output that is held is charged once it passes this size.
 const UNCHARGED_BYTES: usize = 4 * READ_BYTES;
 
-/// How many copies of that output exist at most, on its way to the disk.
-const COPIES: usize = 4;
+/// How many copies of that output exist at most, once it is handed over as one event.
+pub(super) const COPIES: usize = 4;
 
 /// A service manager may send TERM to a program just before the server. So after a failure the server's
 /// own signal is awaited: for the first of these if TERM ended the program, and otherwise for the second.
@@ -128,8 +128,8 @@ impl Process {
 
     /// Reads more of stdout into `output`, and returns false at its end. Once the program has
     /// exited, processes that it left running cannot keep the output open. It is safe to cancel.
+    /// A caller that lets the output grow must [charge](Self::charge) it between reads.
     pub(super) async fn read(&mut self) -> io::Result<bool> {
-        self.charge_output().await.map_err(io::Error::other)?;
         self.output.reserve(READ_BYTES);
         while let Some(stdout) = &mut self.stdout {
             // The exit is checked first, so that constant output from child processes cannot hide
@@ -155,18 +155,30 @@ impl Process {
         Ok(false)
     }
 
-    /// Waits until the memory budget has room for a long line or a file, or gives that room back.
-    async fn charge_output(&mut self) -> Result<(), BoxError> {
+    /// Waits until the memory budget has room for this many copies of the output.
+    pub(super) async fn charge(&mut self, copies: usize) -> io::Result<()> {
+        let Some(bytes) = self.bytes_to_charge() else { return Ok(()) };
+        self.allowance.resize(copies * bytes).await.map_err(io::Error::other)
+    }
+
+    /// As [`charge`](Self::charge), but returns false at once unless there is room to spare.
+    pub(super) fn charge_if_spare(&mut self, copies: usize) -> bool {
+        self.bytes_to_charge().is_none_or(|bytes| self.allowance.resize_if_spare(copies * bytes))
+    }
+
+    /// The size of the output if it is large. Otherwise any earlier charge is given back.
+    fn bytes_to_charge(&mut self) -> Option<usize> {
         if self.output.len() > UNCHARGED_BYTES {
             self.is_charged = true;
-            self.allowance.resize(COPIES * self.output.len()).await?;
-        } else if self.is_charged {
+            return Some(self.output.len());
+        }
+        if self.is_charged {
             // What is left would otherwise keep the whole of the large buffer.
             self.output = BytesMut::from(&*self.output);
             self.is_charged = false;
-            self.allowance.resize(0).await?;
+            self.allowance.release();
         }
-        Ok(())
+        None
     }
 
     /// Waits for the program to exit, and says why it did not succeed, unless it did.

@@ -4,10 +4,8 @@ use std::io::Write;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 
-use futures_util::stream;
 use tokio::task::JoinSet;
 
-use super::inbox::Inbox;
 use super::queries::QueryQueue;
 use super::{Action, Recipient, Report, Reporter, TurnEnd};
 use crate::agents::forwarder::EventForwarder;
@@ -40,7 +38,7 @@ pub(in crate::agents) async fn apply(turn: Turn, reporter: &mut impl Reporter) -
         Report { action: Some(Action::End(TurnEnd::Refused { code, text, cause })), .. } => {
             requests.finish(&turn).await?;
             turn.diagnostics().write_all(cause.as_bytes())?;
-            Ok(turn.refuse(code, text))
+            Ok(turn.refuse_with_code(code, text))
         }
         first => {
             let forwarder = EventForwarder::new(turn.accept());
@@ -96,11 +94,6 @@ async fn apply_to_task(
     requests: &Requests,
 ) -> Result<Last, BoxError> {
     let task = &forwarder.task;
-    // A stream keeps a read that was interrupted, so no report is lost.
-    let unread = pin!(stream::unfold(reporter, |reporter| async move {
-        Some((next(task, reporter).await, reporter))
-    }));
-    let mut inbox = Inbox::new(unread);
     let mut awaits = JoinSet::new();
     loop {
         let Report { action, checkpoint, .. } = report;
@@ -112,13 +105,9 @@ async fn apply_to_task(
                     return Ok(Last::Status(status));
                 }
             }
-            Some(Action::Call(call)) => {
-                Box::pin(inbox.apply_chunks_during(task, forwarder.call(*call, checkpoint)))
-                    .await?;
-            }
+            Some(Action::Call(call)) => Box::pin(forwarder.call(*call, checkpoint)).await?,
             Some(Action::AnswerChild { key, message }) => {
-                let answer = forwarder.answer_child(&key, *message, checkpoint);
-                Box::pin(inbox.apply_chunks_during(task, answer)).await?;
+                Box::pin(forwarder.answer_child(&key, *message, checkpoint)).await?;
             }
             Some(Action::AwaitChild(key)) => {
                 Box::pin(forwarder.save(checkpoint)).await?;
@@ -130,7 +119,7 @@ async fn apply_to_task(
             }
             Some(Action::End(end)) => return Ok(prepare_end(forwarder, end, checkpoint).await?),
         }
-        report = forwarder.wait_for(inbox.next()).await??;
+        report = forwarder.wait_for(next(task, reporter)).await??;
     }
 }
 
@@ -175,7 +164,7 @@ fn end(forwarder: EventForwarder, last: Last) -> AgentResult {
         TurnEnd::CutShort(reason) => task.cut_short(reason),
         TurnEnd::Refused { code, text, cause } => {
             task.diagnostics().write_all(cause.as_bytes())?;
-            task.fail_with_error(code, text)
+            task.fail_with_code(code, text)
         }
     })
 }

@@ -5,7 +5,6 @@
 
 mod apply;
 mod check;
-mod inbox;
 mod input;
 mod queries;
 
@@ -29,8 +28,6 @@ pub(super) struct Report {
     pub(super) checkpoint: Option<JsonText>,
     /// An object that replaces the conversation's memory when the agent ends the turn.
     pub(super) memory: Option<JsonText>,
-    /// How many bytes it had before it was decoded.
-    pub(super) size: usize,
 }
 
 #[expect(clippy::large_enum_variant, reason = "there is one at a time, and most are events")]
@@ -70,7 +67,7 @@ pub(super) enum TurnEnd {
 
 impl From<TurnEnd> for Report {
     fn from(end: TurnEnd) -> Self {
-        Self { action: Some(Action::End(end)), checkpoint: None, memory: None, size: 0 }
+        Self { action: Some(Action::End(end)), checkpoint: None, memory: None }
     }
 }
 

@@ -70,7 +70,7 @@ fn decode_stream(
     body: impl Stream<Item = Result<Bytes, UpstreamError>> + Send + 'static,
     answer_memory: AnswerMemory,
 ) -> Events {
-    // The answer_memory limits an event's size.
+    // The memory budget limits an event's size.
     let new_decoder = || SseDecoder::with_limit(NonZeroUsize::MAX);
     let mut decoder = new_decoder();
     let mut surrogates = Surrogates::default();

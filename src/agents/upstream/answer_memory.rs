@@ -8,10 +8,11 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::binding::{CALL_TIMEOUT, UpstreamError};
+use super::task_copy::continuation;
 use crate::Allowance;
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
-use crate::proto::Task;
 use crate::proto::stream_response::Payload;
+use crate::proto::{Artifact, Part, Struct, Task};
 use crate::task::{Shape, Weight};
 
 /// How many copies of an answer exist at most, on its way from the socket to the disk.
@@ -42,8 +43,49 @@ struct Sizes {
     task: usize,
     /// All the updates and messages that came, less those of artifacts that were replaced.
     updates: usize,
-    /// The part of `updates` that each artifact has.
-    artifacts: HashMap<String, usize>,
+    artifacts: HashMap<String, KeptArtifact>,
+}
+
+#[derive(Default)]
+struct KeptArtifact {
+    /// Its part of the size of all updates.
+    bytes: usize,
+    /// The metadata of its last chunk.
+    metadata: Option<Struct>,
+    /// Its last part with the text left out, if that part is a text.
+    last_text: Option<Part>,
+}
+
+impl KeptArtifact {
+    /// Adds a chunk, and returns by how much the turn's copy grows. That copy joins texts.
+    fn add(&mut self, chunk: &Artifact) -> usize {
+        let added = self.joined_bytes(chunk).unwrap_or_else(|| {
+            self.metadata.clone_from(&chunk.metadata);
+            let last_text = chunk.parts.last().filter(|part| part.as_text().is_some());
+            self.last_text = last_text.map(without_text);
+            size(Shape::Artifact, chunk)
+        });
+        self.bytes += added;
+        added
+    }
+
+    /// The length of a chunk's text, if it brings nothing but more of the last text.
+    fn joined_bytes(&self, chunk: &Artifact) -> Option<usize> {
+        let last = self.last_text.as_ref()?;
+        if chunk.metadata.is_some() && chunk.metadata != self.metadata {
+            return None;
+        }
+        chunk.parts.iter().map(|part| continuation(last, part).map(str::len)).sum()
+    }
+}
+
+fn without_text(part: &Part) -> Part {
+    Part {
+        metadata: part.metadata.clone(),
+        filename: part.filename.clone(),
+        media_type: part.media_type.clone(),
+        ..Part::text("")
+    }
 }
 
 impl AnswerMemory {
@@ -107,11 +149,9 @@ impl AnswerMemory {
                 let sizes = &mut *self.0.sizes.lock();
                 let known = sizes.artifacts.entry(artifact.artifact_id.clone()).or_default();
                 if !update.append {
-                    sizes.updates -= std::mem::take(known);
+                    sizes.updates -= std::mem::take(known).bytes;
                 }
-                let added = size(Shape::Artifact, artifact);
-                *known += added;
-                sizes.updates += added;
+                sizes.updates += known.add(artifact);
             }
         }
     }

@@ -15,7 +15,7 @@ use crate::agents::diff;
 use crate::agents::forwarder::EventForwarder;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Part, Task, TaskState, TaskStatus, TaskStatusUpdateEvent};
-use crate::{AgentResult, BoxError, Stopped, TaskHandle, Turn};
+use crate::{AgentResult, BoxError, ProtocolError, Stopped, TaskHandle, Turn};
 
 /// The pause between reads grows from the first of these to the second while nothing changes.
 const POLL_PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(2)];
@@ -35,8 +35,6 @@ pub(super) const REPLY_IDLE_LIMIT: Duration = Duration::from_secs(30);
 
 /// What a client is told when it should send its message again.
 pub(super) const UNAVAILABLE: &str = "the upstream agent is unavailable; try again";
-/// The JSON-RPC code with which the upstream's refusal of an answer is passed on.
-const INVALID_PARAMS: i32 = -32602;
 
 pub(super) struct RemoteFollower<'a> {
     upstream: &'a Upstream,
@@ -134,7 +132,10 @@ impl<'a> RemoteFollower<'a> {
                 .filter(|_| self.answered.still_asks(task.status.as_ref()))
             {
                 Some(UpstreamError::Refused(reason)) => {
-                    return Ok(self.back_to_question().await?.refuse(INVALID_PARAMS, reason));
+                    return Ok(self
+                        .back_to_question()
+                        .await?
+                        .refuse(ProtocolError::InvalidParams, reason));
                 }
                 Some(error) if error.may_be_unavailable() => {
                     return Ok(self.back_to_question().await?.unavailable(UNAVAILABLE));

@@ -59,7 +59,7 @@ impl Grpc {
         let request =
             Request::from_parts(MetadataMap::from_headers(headers), Default::default(), request);
         let channel = charged(self.channel.clone(), answer_memory.clone());
-        // The answer_memory limits an answer's size.
+        // The memory budget limits an answer's size.
         let mut client = tonic::client::Grpc::new(channel).max_decoding_message_size(usize::MAX);
         client.ready().await.map_err(UpstreamError::down)?;
         answer_memory.begin().await?;
@@ -171,7 +171,7 @@ fn malformed(cause: prost::DecodeError) -> UpstreamError {
 
 impl From<Status> for UpstreamError {
     fn from(status: Status) -> Self {
-        // Only a failure of the connection, or a refusal by the answer_memory, has a source.
+        // Only a failure of the connection, or a refusal by the memory budget, has a source.
         if let Some(source) = std::error::Error::source(&status) {
             if let Some(refusal) = source.downcast_ref::<Self>() {
                 return refusal.clone();

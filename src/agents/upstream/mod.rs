@@ -43,7 +43,7 @@ pub struct Upstream {
     settings: UpstreamSettings,
     /// This is forgotten when the upstream goes down, since it may come back at other addresses.
     connection: Arc<Mutex<Option<Arc<Connection>>>>,
-    /// Each turn works on a copy of the agent that has the turn's own answer_memory.
+    /// Each turn works on a copy of the agent that charges answers to that turn.
     answer_memory: AnswerMemory,
 }
 
@@ -180,18 +180,18 @@ impl Upstream {
     }
 
     /// A copy that shares the connection, and charges answers to `answer_memory`.
-    fn with_intake(&self, answer_memory: AnswerMemory) -> Self {
+    fn with_answer_memory(&self, answer_memory: AnswerMemory) -> Self {
         Self { settings: self.settings.clone(), connection: self.connection.clone(), answer_memory }
     }
 }
 
 impl Agent for Upstream {
     async fn run(&self, turn: Turn) -> AgentResult {
-        start::run(&self.with_intake(AnswerMemory::new(turn.allowance())), turn).await
+        start::run(&self.with_answer_memory(AnswerMemory::new(turn.allowance())), turn).await
     }
 
     async fn card(&self) -> Result<AgentCard, BoxError> {
-        Ok(self.with_intake(AnswerMemory::default()).connect().await?.card.clone())
+        Ok(self.with_answer_memory(AnswerMemory::default()).connect().await?.card.clone())
     }
 
     fn card_max_age(&self) -> Option<Duration> {
@@ -209,7 +209,7 @@ impl Agent for Upstream {
     async fn abandon(&self, task: Abandoned) -> Result<(), BoxError> {
         let Some(checkpoint) = task.checkpoint else { return Ok(()) };
         Ok(self
-            .with_intake(AnswerMemory::default())
+            .with_answer_memory(AnswerMemory::default())
             .cancel(&serde_json::from_value::<Remote>(checkpoint)?)
             .await?)
     }

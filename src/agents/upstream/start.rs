@@ -234,7 +234,7 @@ async fn cancel_detached(
     upstream: &Upstream,
     remote: impl Future<Output = Option<Remote>> + Send + 'static,
 ) {
-    let upstream = upstream.with_intake(upstream.answer_memory.clone());
+    let upstream = upstream.with_answer_memory(upstream.answer_memory.clone());
     let cancel = async move { upstream.cancel(&remote.await.unwrap_or_default()).await };
     let logged = async move {
         if let Err(cause) =

@@ -2,8 +2,9 @@
 
 use std::collections::HashMap;
 
+use crate::proto::part::Content;
 use crate::proto::stream_response::Payload;
-use crate::proto::{Struct, Task, TaskArtifactUpdateEvent, TaskStatusUpdateEvent};
+use crate::proto::{Part, Struct, Task, TaskArtifactUpdateEvent, TaskStatusUpdateEvent};
 use crate::task::drop_closing_part;
 
 #[derive(Default)]
@@ -55,7 +56,9 @@ impl TaskCopy {
         let artifacts = &mut self.task.artifacts;
         match self.places.get(&artifact.artifact_id).and_then(|at| artifacts.get_mut(*at)) {
             Some(known) if update.append => {
-                known.parts.extend(artifact.parts);
+                for part in artifact.parts {
+                    append(&mut known.parts, part);
+                }
                 merge(&mut known.metadata, artifact.metadata);
             }
             Some(known) => *known = artifact,
@@ -67,8 +70,47 @@ impl TaskCopy {
     }
 }
 
+/// Adds a part, or only its text if that continues the last part. A token then takes only its own bytes.
+fn append(parts: &mut Vec<Part>, part: Part) {
+    if let Some(last) = parts.last_mut()
+        && let Some(more) = continuation(last, &part)
+        && let Some(Content::Text(text)) = &mut last.content
+    {
+        text.push_str(more);
+    } else {
+        parts.push(part);
+    }
+}
+
+/// The text of `next`, if both parts are texts that differ in nothing else.
+pub(super) fn continuation<'a>(last: &Part, next: &'a Part) -> Option<&'a str> {
+    let is_alike = last.as_text().is_some()
+        && last.media_type == next.media_type
+        && last.filename == next.filename
+        && last.metadata == next.metadata;
+    next.as_text().filter(|_| is_alike)
+}
+
 fn merge(into: &mut Option<Struct>, from: Option<Struct>) {
     if let Some(from) = from {
         into.get_or_insert_default().0.fields.extend(from.0.fields);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proto::Artifact;
+
+    #[test]
+    fn appended_texts_are_joined_unless_they_differ_in_more_than_their_text() {
+        let marked = |text| Part::text(text).with_media_type("text/markdown");
+        let mut copy = TaskCopy::default();
+        for part in [Part::text("a"), Part::text("b"), marked("c"), marked("d"), Part::text("e")] {
+            let artifact = Some(Artifact { parts: vec![part], ..Default::default() });
+            let update = TaskArtifactUpdateEvent { artifact, append: true, ..Default::default() };
+            copy.apply(Payload::ArtifactUpdate(update));
+        }
+        assert_eq!(copy.task.artifacts[0].parts, [Part::text("ab"), marked("cd"), Part::text("e")]);
     }
 }

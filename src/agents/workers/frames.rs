@@ -59,14 +59,14 @@ pub(super) fn encode_turn(input: TurnInput<'_>) -> worker::Turn {
     }
 }
 
-/// Decodes and checks a report of `size` bytes. The error says what is wrong.
-pub(super) fn decode_report(report: worker::Report, size: usize) -> Result<Report, String> {
+/// Decodes and checks a report. The error says what is wrong.
+pub(super) fn decode_report(report: worker::Report, _size: usize) -> Result<Report, String> {
     let worker::Report { turn: _, checkpoint, memory, refusal, action } = report;
     let memory = non_empty(memory).map(JsonText::object).transpose().map_err(bad("memory"))?;
     let checkpoint =
         non_empty(checkpoint).map(JsonText::new).transpose().map_err(bad("checkpoint"))?;
     let action = action.map(|it| decode_action(it, refusal)).transpose()?;
-    Ok(Report { action, checkpoint, memory, size })
+    Ok(Report { action, checkpoint, memory })
 }
 
 fn non_empty(text: String) -> Option<String> {

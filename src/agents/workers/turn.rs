@@ -66,7 +66,10 @@ async fn hand_over<'a>(
         if is_rerun {
             Box::pin(turn.undo_artifacts()).await?;
         }
-        frame.task = Box::pin(turn.task_before_message(!worker.omits_past)).await?;
+        frame.task = match worker.omits_past {
+            true => Box::pin(turn.brief_task_before_message()).await?,
+            false => Box::pin(turn.task_before_message()).await?,
+        };
     } else if turn.task().is_some() && !worker.omits_past {
         frame.task = Box::pin(turn.task_with_past()).await?;
     }

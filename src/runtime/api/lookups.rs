@@ -35,18 +35,23 @@ impl Incoming {
         Ok(self.tasks(&[self.task_id()], &view).await?.pop().unwrap_or_default().history)
     }
 
-    /// Reads what [`task`](Self::task) would be if the agent [read the past](crate::Agent::reads_past),
-    /// for an agent that needs it in only some turns.
+    /// The task as it is now, with the history and artifacts that an agent which
+    /// [reads the past](crate::Agent::reads_past) is given. It is for an agent that needs them in only
+    /// some turns, and is `None` whenever [`task`](Self::task) is.
     pub async fn task_with_past(&self) -> Result<Option<Task>, BoxError> {
         let view = self.attempt.turn.agent.rules.input();
         Ok(self.tasks(&Vec::from_iter(self.task().map(|it| &*it.id)), &view).await?.pop())
     }
 
-    /// The task as it was just before the turn's message, which is `None` for a first message. It has
-    /// history and artifacts only `with_past`, and then as [`task_with_past`](Self::task_with_past) has.
-    pub async fn task_before_message(&self, with_past: bool) -> Result<Option<Task>, BoxError> {
-        let view = if with_past { self.attempt.turn.agent.rules.input() } else { View::BRIEF };
-        Ok(self.view_before_message(&view).await?)
+    /// As [`task_with_past`](Self::task_with_past), but as the task was just before the turn's message.
+    /// It is `None` for a first message.
+    pub async fn task_before_message(&self) -> Result<Option<Task>, BoxError> {
+        Ok(self.view_before_message(&self.attempt.turn.agent.rules.input()).await?)
+    }
+
+    /// As [`task_before_message`](Self::task_before_message), without history and artifacts.
+    pub(crate) async fn brief_task_before_message(&self) -> Result<Option<Task>, BoxError> {
+        Ok(self.view_before_message(&View::BRIEF).await?)
     }
 
     /// The ids of the artifacts that have been written since the turn's message, by any attempt.

@@ -6,6 +6,7 @@ mod file;
 mod handle;
 mod incoming;
 mod lookups;
+mod protocol_error;
 mod turn;
 mod undo;
 
@@ -14,6 +15,7 @@ pub use children::Call;
 pub use file::FileStream;
 pub use handle::{ArtifactStream, TaskHandle};
 pub use incoming::Incoming;
+pub use protocol_error::ProtocolError;
 pub use turn::Turn;
 
 pub(super) use agent::Ending;

@@ -140,7 +140,8 @@ impl LogReader {
     /// The answers that the task has been given, oldest first.
     pub(crate) async fn past_answers(&self, head: &Head) -> Result<Vec<PastAnswer>> {
         let mut reserved = self.budget.open(&head.scope.caller);
-        reserved.resize(self.scan_bytes(head.at.size), MemoryWait::Brief).await?;
+        // The scan is brief. Waiting would hold up the parent's reports, and so its worker's other turns.
+        reserved.force(self.scan_bytes(head.at.size));
         let mut answers = Vec::new();
         let keep = |_, event: Event| {
             if let Some(answer) = event.answer {

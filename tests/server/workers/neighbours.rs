@@ -1,8 +1,8 @@
-//! A turn that waits for its caller's share of memory holds up no other turn of its worker.
+//! A turn whose caller's share of memory is in use holds up no other turn of its worker.
 
 use super::*;
 use crate::support::worker::protocol::query::Subject;
-use crate::support::worker::protocol::{Call, Turn, Wait};
+use crate::support::worker::protocol::{Call, ChildAnswer, Turn};
 
 const MEGABYTE: usize = 1_000_000;
 
@@ -82,17 +82,10 @@ async fn only_its_own_turn_waits_for_a_lookup() {
 }
 
 #[tokio::test]
-async fn only_its_own_turn_waits_for_a_call() {
+async fn no_turn_waits_for_a_call_or_an_answer_while_a_share_is_full() {
     let (server, mut worker) = start().await;
-    // The first call after a wake searches the task's log for earlier ones, which takes memory.
-    let first = begin(&server, &mut worker, "alice").await;
-    write(&worker, &first, 2);
-    worker.report(&first, [action(Action::Wait(Wait { seconds: Some(0.0), ..Wait::default() }))]);
-    let writer = worker.turn().await;
-    let bobs = begin(&server, &mut worker, "bob").await;
-    let holder = hold_alices_share(&server, &mut worker).await;
-    let call = |key: &str| {
-        let message = Some(Message::user("hi"));
+    let call = |key: &str, parts| {
+        let message = Some(Message { parts, ..Message::default() });
         action(Action::Call(Call {
             key: key.into(),
             agent: "demo".into(),
@@ -100,13 +93,38 @@ async fn only_its_own_turn_waits_for_a_call() {
             detached: true,
         }))
     };
-    worker.report(&writer, [call("a"), call("b")]);
-    assert_bob_passes(&server, &mut worker, &writer, &bobs).await;
+    // An answer searches its child's log for earlier ones, and this log is too long for what will be left.
+    let writer = begin(&server, &mut worker, "alice").await;
+    let question = call("a", vec![Part::text("ask"), Part::text("x".repeat(400_000))]);
+    worker.report(&writer, [question, action(Action::AwaitChild("a".into()))]);
+    let Order::SettledChild(child) = worker.next().await else { panic!("expected a child") };
+    let child = child.task.unwrap();
+    assert_eq!(child.state(), TaskState::InputRequired);
+
+    // The writer's own lookup takes most of what the holder has left.
+    worker.report(&writer, [chunk("x".repeat(700_000), true), look_up(&writer.task_id)]);
+    let Order::Answer(answer) = worker.next().await else { panic!("expected an answer") };
+    assert_eq!(answer.error, "");
+    let bobs = begin(&server, &mut worker, "bob").await;
+    let holder = hold_alices_share(&server, &mut worker).await;
+
+    let answer = ChildAnswer { key: "a".into(), message: Some("yes".into()) };
+    let calls = [call("b", vec![Part::text("hi")]), action(Action::AnswerChild(answer))];
+    worker.report(&writer, calls);
+    write(&worker, &writer, 6);
+    worker.report(&writer, [action(Action::Query(Query::default()))]);
+    worker.report(&bobs, [finished()]);
+    assert_eq!(caller(&server, "bob").settled(&bobs.task_id).await.state(), TaskState::Completed);
+    // This answer shows that all of the writer's reports have been applied.
+    let Order::Answer(answer) = worker.next().await else { panic!("expected an answer") };
+    assert_eq!(answer.turn, writer.id);
 
     worker.report(&holder, [finished()]);
+    worker.report(&writer, [finished()]);
     let task = completed(&server, &writer).await;
-    assert_eq!(output(&task).len(), 8 * MEGABYTE);
+    assert_eq!(output(&task).len(), 700_000 + 6 * MEGABYTE);
     let metadata = json!(task.metadata);
     let children = Vec::from_iter(metadata.as_object().unwrap().keys());
     assert_eq!(children, ["a2ad/child/a", "a2ad/child/b"]);
+    assert_eq!(output(&caller(&server, "alice").tenant("demo").settled(&child.id).await), "yes");
 }
