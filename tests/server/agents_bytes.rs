@@ -242,8 +242,11 @@ async fn what_a_turn_keeps_of_an_upstreams_stream_is_charged() {
 
 #[tokio::test]
 async fn an_upstreams_tokens_are_charged_as_the_text_that_they_make() {
-    let text = "word".repeat(60_000);
-    let tokens = vec![mock::chunk("word"); 60_000];
+    // As parts of their own, these 120,000 tokens would take more than the caller's share.
+    let text = "word".repeat(120_000);
+    let mut chunk = mock::chunk("");
+    chunk["artifactUpdate"]["artifact"]["parts"] = json!(vec![Part::text("word"); 40]);
+    let tokens = vec![chunk; 3_000];
     let results = [vec![mock::opening()], tokens, vec![mock::status("COMPLETED")]].concat();
     let upstream = Mock::streaming(results, mock::task("COMPLETED", &[&text])).await;
     let limits = ["--max-request-size", "1MiB", "--max-task-size", "8MiB"];
