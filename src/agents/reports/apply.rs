@@ -35,10 +35,10 @@ pub(in crate::agents) async fn apply(turn: Turn, reporter: &mut impl Reporter) -
             requests.finish(&turn).await?;
             Ok(turn.unavailable(reason))
         }
-        Report { action: Some(Action::End(TurnEnd::Refused { code, text, cause })), .. } => {
+        Report { action: Some(Action::End(TurnEnd::Refused { error, text, cause })), .. } => {
             requests.finish(&turn).await?;
             turn.diagnostics().write_all(cause.as_bytes())?;
-            Ok(turn.refuse_with_code(code, text))
+            Ok(turn.refuse(error, text))
         }
         first => {
             let forwarder = EventForwarder::new(turn.accept());
@@ -162,9 +162,9 @@ fn end(forwarder: EventForwarder, last: Last) -> AgentResult {
         TurnEnd::Failed(reason) | TurnEnd::Unavailable(reason) => task.fail(reason),
         TurnEnd::Broke(cause) => return Err(cause.into()),
         TurnEnd::CutShort(reason) => task.cut_short(reason),
-        TurnEnd::Refused { code, text, cause } => {
+        TurnEnd::Refused { error, text, cause } => {
             task.diagnostics().write_all(cause.as_bytes())?;
-            task.fail_with_code(code, text)
+            task.fail_with_error(error, text)
         }
     })
 }

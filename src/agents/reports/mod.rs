@@ -19,7 +19,7 @@ pub(super) use queries::{Found, Query};
 
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Task};
-use crate::{BoxError, Call, Incoming, JsonText, Wait};
+use crate::{BoxError, Call, Incoming, JsonText, ProtocolError, Wait};
 
 /// One thing that an outside agent says during a turn. Its content has been checked.
 pub(super) struct Report {
@@ -57,9 +57,9 @@ pub(super) enum TurnEnd {
     CutShort(String),
     /// The client is to send its message again later.
     Unavailable(String),
-    /// The message's sender gets the error with this JSON-RPC code. Only operators see the cause.
+    /// The message's sender gets this error. Only operators see the cause.
     Refused {
-        code: i32,
+        error: ProtocolError,
         text: String,
         cause: String,
     },

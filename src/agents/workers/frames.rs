@@ -15,7 +15,7 @@ use crate::proto::worker::report::Action as Frame;
 use crate::proto::worker::{self, Refusal, wait};
 use crate::proto::{Message, Update};
 use crate::task::{Shape, Weight};
-use crate::{BoxError, Call, JsonText, StopReason, Stopped, Wait, WokenBy};
+use crate::{BoxError, Call, JsonText, ProtocolError, StopReason, Stopped, Wait, WokenBy};
 
 /// Encodes a turn, apart from its number and what depends on its worker.
 pub(super) fn encode_turn(input: TurnInput<'_>) -> worker::Turn {
@@ -60,7 +60,7 @@ pub(super) fn encode_turn(input: TurnInput<'_>) -> worker::Turn {
 }
 
 /// Decodes and checks a report. The error says what is wrong.
-pub(super) fn decode_report(report: worker::Report, _size: usize) -> Result<Report, String> {
+pub(super) fn decode_report(report: worker::Report) -> Result<Report, String> {
     let worker::Report { turn: _, checkpoint, memory, refusal, action } = report;
     let memory = non_empty(memory).map(JsonText::object).transpose().map_err(bad("memory"))?;
     let checkpoint =
@@ -96,7 +96,8 @@ fn decode_action(action: Frame, refusal: Option<Refusal>) -> Result<Action, Stri
         Frame::Unavailable(reason) => Action::End(TurnEnd::Unavailable(reason)),
         Frame::Error(cause) => Action::End(match refusal {
             Some(Refusal { code, text }) => {
-                TurnEnd::Refused { code, text: format!("{text:.16000}"), cause }
+                let error = ProtocolError::from_json_rpc(code);
+                TurnEnd::Refused { error, text: format!("{text:.16000}"), cause }
             }
             None => TurnEnd::Broke(format!("{cause:.65000}")),
         }),

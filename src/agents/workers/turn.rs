@@ -114,7 +114,7 @@ impl Reporter for RunningTurn<'_> {
             // The report keeps its share of the backlog meanwhile, so the worker is not read from.
             Box::pin(worker_slots::until_store_has_room(turn)).await;
         }
-        let report = compute_if(size > HEAVY_BYTES, || frames::decode_report(frame, size)).await?;
+        let report = compute_if(size > HEAVY_BYTES, || frames::decode_report(frame)).await?;
         if let Some(Action::AwaitChild(_)) = report.action {
             self.assignment.lend();
             self.outbox.awaited_children.fetch_add(1, Ordering::Relaxed);

@@ -50,7 +50,7 @@ impl Incoming {
     }
 
     /// As [`task_before_message`](Self::task_before_message), without history and artifacts.
-    pub(crate) async fn brief_task_before_message(&self) -> Result<Option<Task>, BoxError> {
+    pub async fn brief_task_before_message(&self) -> Result<Option<Task>, BoxError> {
         Ok(self.view_before_message(&View::BRIEF).await?)
     }
 

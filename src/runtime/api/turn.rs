@@ -36,26 +36,16 @@ impl Turn {
     /// Answers the message, and any repeat of it, with one of A2A's errors. No task is made, and a task
     /// that was waiting for an answer goes back to waiting. Any other task that already exists fails.
     pub fn refuse(self, error: ProtocolError, text: impl Into<String>) -> Outcome {
-        self.refuse_with_code(error.code(), text.into())
-    }
-
-    /// As [`refuse`](Self::refuse), for a worker, which may give any JSON-RPC code.
-    pub(crate) fn refuse_with_code(self, code: i32, text: String) -> Outcome {
         let answered = self.0.attempt.request.answers();
         let then = if answered.is_interrupted() { answered } else { TaskState::Failed };
-        self.0.end_with_error(code, text, then)
+        self.0.end_with_error(error, text.into(), then)
     }
 }
 
 impl TaskHandle {
     /// Fails the task, and gives the message's sender an error in its place, as [`Turn::refuse`] does.
     pub fn fail_with_error(self, error: ProtocolError, text: impl Into<String>) -> Outcome {
-        self.fail_with_code(error.code(), text.into())
-    }
-
-    /// As [`fail_with_error`](Self::fail_with_error), for a worker, which may give any JSON-RPC code.
-    pub(crate) fn fail_with_code(self, code: i32, text: String) -> Outcome {
-        self.0.end_with_error(code, text, TaskState::Failed)
+        self.0.end_with_error(error, text.into(), TaskState::Failed)
     }
 
     /// Gives the turn back, for a relay that learns only after accepting an answer that the other side
@@ -67,7 +57,8 @@ impl TaskHandle {
 }
 
 impl Incoming {
-    fn end_with_error(self, code: i32, text: String, then: TaskState) -> Outcome {
+    fn end_with_error(self, error: ProtocolError, text: String, then: TaskState) -> Outcome {
+        let code = error.code();
         tracing::info!(code, "the agent answered with an error");
         let refusal = Box::new(Refusal { code, text, after: self.attempt.request.after });
         // As with any error, the staged memory is not saved.
