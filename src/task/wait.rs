@@ -57,3 +57,17 @@ pub enum WokenBy {
     /// Its time is up.
     Timer,
 }
+
+impl WokenBy {
+    /// The number under which this is stored.
+    pub(crate) fn number(self) -> i32 {
+        match self {
+            Self::Children => 1,
+            Self::Timer => 2,
+        }
+    }
+
+    pub(crate) fn numbered(number: i32) -> Option<Self> {
+        [Self::Children, Self::Timer].into_iter().find(|it| it.number() == number)
+    }
+}

@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::Postgres;
 use super::call::RowArray;
 use super::pool::{STATEMENT_TIMEOUT, column};
-use super::rows::{number_of_woken_by, stored_checksum};
+use super::rows::stored_checksum;
 use crate::proto::TaskState;
 use crate::store::*;
 use crate::task::{ChildCounts, WaitChange};
@@ -149,7 +149,7 @@ fn push_wait(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
         &awaited.map(|awaited| stored_checksum(checksum::of_wait(task, awaited))),
         &mark.map(|mark| mark.all),
         &mark.map(|mark| mark.questions),
-        &woken_by.map(number_of_woken_by),
+        &woken_by.map(|it| it.number()),
         &seen.map(|seen| seen.all),
         &seen.map(|seen| seen.questions),
     ])

@@ -95,22 +95,13 @@ pub(super) fn to_ancestry(row: &Row) -> StoreResult<Ancestry> {
     Ok(Ancestry::decode(content).map_err(|_| Mismatch)?)
 }
 
-pub(super) fn number_of_woken_by(woken_by: WokenBy) -> i32 {
-    match woken_by {
-        WokenBy::Children => 1,
-        WokenBy::Timer => 2,
-    }
-}
-
 /// Reads a whole row of `a2ad_waits`.
 pub(super) fn to_wait_state(row: &Row) -> StoreResult<WaitState> {
     let count = |name| i64::from(row.get::<_, i32>(name));
     let woken_by: Option<i32> = row.get("woken_by");
     Ok(WaitState {
         awaited: to_awaited(row)?,
-        woken_by: [WokenBy::Children, WokenBy::Timer]
-            .into_iter()
-            .find(|it| Some(number_of_woken_by(*it)) == woken_by),
+        woken_by: woken_by.and_then(WokenBy::numbered),
         children: ChildCounts {
             working: count("working"),
             asking: count("asking"),

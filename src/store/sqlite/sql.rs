@@ -6,7 +6,7 @@ use rusqlite::{Connection, Params, Result, ToSql};
 use crate::error::BoxError;
 use crate::store::Scope;
 use crate::store::checksum::Mismatch;
-use crate::task::{AwaitedChildren, Phase, WokenBy};
+use crate::task::{AwaitedChildren, Phase};
 
 /// Runs a statement, and returns how many rows it changed.
 pub(super) fn run(db: &Connection, sql: &str, params: impl Params) -> Result<usize> {
@@ -63,25 +63,5 @@ impl FromSql for Phase {
 impl FromSql for AwaitedChildren {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
         Self::numbered(i32::column_result(value)?).ok_or(FromSqlError::InvalidType)
-    }
-}
-
-impl ToSql for WokenBy {
-    fn to_sql(&self, place: Assign<'_>) -> Result<()> {
-        let number: i64 = match self {
-            Self::Children => 1,
-            Self::Timer => 2,
-        };
-        number.to_sql(place)
-    }
-}
-
-impl FromSql for WokenBy {
-    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
-        match value.as_i64()? {
-            1 => Ok(Self::Children),
-            2 => Ok(Self::Timer),
-            number => Err(FromSqlError::OutOfRange(number)),
-        }
     }
 }

@@ -7,7 +7,7 @@ use super::keys::key;
 use super::links;
 use super::sql::{check_against, run};
 use crate::store::*;
-use crate::task::{Awaited, ChildCounts, News, WaitChange, WaitState};
+use crate::task::{Awaited, ChildCounts, News, WaitChange, WaitState, WokenBy};
 
 /// Stores what a write that has won does to its own wait, to its parent's counts and to its links.
 pub(super) fn put(db: &Connection, write: &Write) -> Result<()> {
@@ -56,7 +56,7 @@ fn change_wait(db: &Connection, task: Uuid, change: WaitChange) -> Result<usize>
             "UPDATE waits SET awaited = NULL, until = NULL, checksum = NULL, mark_news = NULL, mark_questions = NULL,
                  woken_by = ?2, seen_news = ?3, seen_questions = ?4
              WHERE task = ?1",
-            params![key(task), woken_by, seen.all, seen.questions],
+            params![key(task), woken_by.number(), seen.all, seen.questions],
         ),
     }
 }
@@ -84,7 +84,7 @@ fn to_state(task: Uuid, row: &Row<'_>) -> Result<WaitState> {
     let news = News { all: row.get("news")?, questions: row.get("questions")? };
     Ok(WaitState {
         awaited,
-        woken_by: row.get("woken_by")?,
+        woken_by: row.get::<_, Option<i32>>("woken_by")?.and_then(WokenBy::numbered),
         children: ChildCounts { working: row.get("working")?, asking: row.get("asking")?, news },
         seen: News { all: row.get("seen_news")?, questions: row.get("seen_questions")? },
         descendants: row.get("descendants")?,
