@@ -24,6 +24,13 @@ impl Backoff {
         Self::new(Duration::from_millis(25), Duration::from_millis(250))
     }
 
+    /// The pause before a turn runs again, after it has lost this many attempts.
+    pub(crate) fn before_rerun(losses: u32) -> Duration {
+        let mut pauses = Self::new(Duration::from_millis(500), Duration::from_secs(10)).0;
+        // The pauses have stopped growing by the tenth.
+        pauses.nth(losses.clamp(1, 10) as usize - 1).unwrap_or_default()
+    }
+
     /// Sleeps for the next pause.
     pub(crate) async fn wait(&mut self) {
         tokio::time::sleep(self.0.next().unwrap_or_default()).await;
@@ -43,6 +50,14 @@ mod tests {
     #[test]
     fn pauses_double_up_to_the_limit_within_a_third() {
         for (pause, mean) in pauses().into_iter().zip([3.0, 6.0, 12.0, 24.0, 30.0, 30.0]) {
+            assert!((pause.as_secs_f64() / mean - 1.0).abs() < 0.34, "{pause:?} for {mean} s");
+        }
+    }
+
+    #[test]
+    fn a_rerun_waits_half_a_second_at_first_and_ten_at_most() {
+        for (losses, mean) in [(0, 0.5), (1, 0.5), (2, 1.0), (5, 8.0), (u32::MAX, 10.0)] {
+            let pause = Backoff::before_rerun(losses);
             assert!((pause.as_secs_f64() / mean - 1.0).abs() < 0.34, "{pause:?} for {mean} s");
         }
     }

@@ -39,6 +39,8 @@ pub(super) struct Attempt {
     pub(super) number: u32,
     /// An earlier turn or attempt of the task has run.
     pub(super) has_past: bool,
+    /// The attempt began in the drain delay.
+    began_while_stopping: bool,
     pub(super) children: Mutex<Option<Children>>,
     /// The counts of the task's children when the attempt began, and how many it has made since.
     waits: WaitState,
@@ -85,6 +87,7 @@ impl Attempt {
         let span = turn.span();
         let trace = request.trace.through(&span);
         let has_past = prior.task.is_some();
+        let began_while_stopping = turn.replica().shutdown.stopping.is_cancelled();
         let children = Mutex::default();
         let attempt = Arc::new(Self {
             turn,
@@ -92,6 +95,7 @@ impl Attempt {
             task_id,
             number,
             has_past,
+            began_while_stopping,
             children,
             waits: prior.waits,
             new_children: 0.into(),
@@ -190,6 +194,16 @@ impl Attempt {
             Err(Refused::NotAllowed) => Err(self.stopped()),
             Err(Refused::Invalid(error)) => Err(self.refuse("output", error)),
         }
+    }
+
+    /// Whether what cuts the attempt short now is put down to the server's stopping.
+    ///
+    /// Turns still start during the drain delay. If those were free too, one that keeps failing would go
+    /// round without a pause or a limit until the delay is over.
+    pub(super) fn is_drained(&self) -> bool {
+        let shutdown = &self.turn.replica().shutdown;
+        shutdown.draining.is_cancelled()
+            || (shutdown.stopping.is_cancelled() && !self.began_while_stopping)
     }
 
     /// Fails the task because of something that its agent did.

@@ -9,7 +9,7 @@ use super::attempt::{Attempt, PriorState};
 use super::queue::{Admission, Permit, admit_accepted};
 use super::{
     DAMAGED, Read, Refused, Replica, ServedAgent, Staged, StopSignal, TaskWriter, WriteId, clock,
-    end,
+    end, worker_slots,
 };
 use crate::basics::backoff::Backoff;
 use crate::basics::budget::Reservation;
@@ -66,6 +66,9 @@ pub(super) fn start_acquired(replica: &Arc<Replica>, head: Head, permit: Option<
         }
         turn.register(version).then_some(())?;
         let Some(permit) = permit else { return turn.apply(Input::PutBack) };
+        if !worker_slots::has_place_for(&turn) {
+            return turn.apply(Input::Postpone);
+        }
         turn.run_acquired(permit).await
     });
 }
@@ -92,6 +95,18 @@ pub(super) fn take_over(replica: &Arc<Replica>, head: Head) -> bool {
         if is_undecided { turn.recover_undecided().await } else { turn.recover().await }
     });
     true
+}
+
+/// Queues the turns that have outlasted the drain, once their agents have been stopped. A takeover
+/// could not tell them from those of a server that has crashed.
+pub(crate) fn queue_drained_turns(replica: &Replica) {
+    for writer in replica.writer.active_writers() {
+        let Some(agent) = replica.agents.get(&writer.scope.agent) else { continue };
+        let max_attempts = agent.rules.max_attempts;
+        let rerun = Rerun { max_attempts, rejoins: false, awaits_worker: agent.workers.is_some() };
+        // A turn that is refused has ended, or is left for a takeover.
+        let _ = writer.apply(None, Input::Drained(rerun), Staged::default());
+    }
 }
 
 /// Spawns a turn's work. If that panics, the task is recovered as after a crash.

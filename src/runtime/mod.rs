@@ -33,6 +33,7 @@ pub(crate) use attempt::GRACE;
 pub(crate) use change_poller::ChangePoller;
 pub(crate) use clock::clock;
 pub(crate) use damage_handler::DamageHandler;
+pub(crate) use driver::queue_drained_turns;
 pub(crate) use dyn_agent::DynAgent;
 pub(crate) use end::cancel;
 #[cfg(feature = "admin")]

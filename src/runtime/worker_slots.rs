@@ -2,7 +2,8 @@
 //! its turns share their connections. No other agent needs that, so this is no part of the agent API.
 
 use super::api::Ending;
-use super::{Incoming, Outcome, Staged, Turn};
+use super::driver::TurnDriver;
+use super::{Incoming, Outcome, Staged, Suspect, Turn};
 use crate::basics::backoff::Backoff;
 use crate::task::{Input, Phase};
 
@@ -12,6 +13,25 @@ pub(crate) fn requeue(turn: Turn) -> Outcome {
     // A turn that was stopped already has its ending.
     let _ = turn.attempt.write(Input::Requeue { awaits_worker }, Staged::default());
     Outcome(Ending::Written)
+}
+
+/// Says whether the turn has been lost with a worker before.
+pub(crate) fn suspect(incoming: &Incoming) -> Option<Suspect> {
+    as_suspect(&incoming.attempt.turn)
+}
+
+fn as_suspect(turn: &TurnDriver) -> Option<Suspect> {
+    let losses = turn.writer.read(|it| it.losses);
+    let is_last_attempt = losses.counted.saturating_add(1) >= turn.agent.rules.max_attempts;
+    losses.is_suspect.then_some(Suspect { is_last_attempt })
+}
+
+/// Whether a worker could take a turn that has a slot. Only a suspect may find none.
+pub(super) fn has_place_for(turn: &TurnDriver) -> bool {
+    match (&turn.agent.workers, as_suspect(turn)) {
+        (Some(host), Some(suspect)) => host.has_place_for(suspect),
+        _ => true,
+    }
 }
 
 /// Whether a child of the turn's task waits for a slot of the same agent. It is false while the store

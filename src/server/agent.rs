@@ -99,7 +99,7 @@ impl AgentConfig {
     }
 
     /// How often a turn may be started when its server or worker dies under it. The default is 1, since a
-    /// rerun repeats side effects.
+    /// rerun repeats side effects. With a higher limit, an attempt that a drain cuts short is not counted.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
         self.rules.max_attempts = attempts;
         self

@@ -32,7 +32,7 @@ pub use tls::Tls;
 
 use crate::error::SetupError;
 use crate::protocols::{GrpcService, Protocols, Router};
-use crate::runtime::{GRACE, Replica};
+use crate::runtime::{GRACE, Replica, queue_drained_turns};
 use crate::transport::{BrowserPolicy, RequestHandler};
 
 /// How long before the end of the drain delay clients are told to reconnect, so that the calls which
@@ -123,8 +123,8 @@ impl Server {
         self.protocols.grpc_service()
     }
 
-    /// Refuses new turns, gives running ones until the drain time, leaves the rest to be recovered
-    /// as after a crash, flushes the log, and ends open streams with UNAVAILABLE.
+    /// Refuses new turns, gives running ones until the drain time, queues those of the rest that
+    /// may run again, flushes the log, and ends open streams with UNAVAILABLE.
     pub async fn shutdown(mut self) {
         self.replica.shutdown.draining.cancel();
         self.replica.shutdown.tracker.close();
@@ -137,6 +137,7 @@ impl Server {
         self.replica.shutdown.halt.cancel();
         // Any turn that is still running after this wait is blocked on a store that is down.
         let _ = timeout(GRACE, self.replica.shutdown.tracker.wait()).await;
+        queue_drained_turns(&self.replica);
         self.background.stop().await;
         self.agents.lock().await.workers_stopped().await;
     }

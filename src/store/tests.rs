@@ -136,7 +136,7 @@ fn create(state: TaskState, stamp: i64) -> Write {
 }
 
 fn running(owner: ReplicaId) -> Write {
-    let turn = StoredTurn { phase: Phase::Running, due: Some(1), owner: Some(owner) };
+    let turn = StoredTurn::new(Phase::Running, Some(1), Some(owner));
     create(Working, 1).with(|it| it.head.turn = Some(turn))
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Head, ReplicaId, WebhookKey};
-use crate::task::Phase;
+use crate::task::{Losses, Phase};
 
 /// The most turns of one agent that one [`Store::acquire`](super::Store::acquire) takes. It takes
 /// as many lost turns, orphans and webhooks, and queues as many parked turns.
@@ -20,6 +20,15 @@ pub(crate) struct StoredTurn {
     /// this order. Only a turn that is parked with no time limit has none.
     pub(crate) due: Option<i64>,
     pub(crate) owner: Option<ReplicaId>,
+    pub(crate) losses: Losses,
+}
+
+#[cfg(test)]
+impl StoredTurn {
+    /// A turn that has lost no attempt.
+    pub(crate) fn new(phase: Phase, due: Option<i64>, owner: Option<ReplicaId>) -> Self {
+        Self { phase, due, owner, losses: Losses::default() }
+    }
 }
 
 /// The work that a replica asks for.

@@ -16,6 +16,7 @@ mod print;
 mod progress;
 mod raw;
 mod request;
+mod rerun;
 mod stop_reason;
 #[cfg(test)]
 mod tests;
@@ -45,7 +46,8 @@ pub(crate) use request::{CHILD_KEY_PREFIX, PARENT_KEY};
 pub(crate) use request::{
     Parent, REPEAT_KEY, RequestOptions, TurnRequest, WebhookConfig, WebhookDialect, is_servers_key,
 };
-pub(crate) use turn::{Effect, Input, Rerun, TurnRecord, TurnState};
+pub(crate) use rerun::{Interruption, Losses, Rerun};
+pub(crate) use turn::{Effect, Input, TurnRecord, TurnState};
 pub(crate) use wait::AwaitedChildren;
 pub(crate) use wake::{Awaited, ChildCounts, News, WaitChange, WaitState};
 pub(crate) use weight::{Shape, Weight};

@@ -8,7 +8,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Change, Phase, Position, Refusal, Status, StopReason, TurnRequest, WaitChange};
+use super::{
+    Change, Interruption, Losses, Phase, Position, Refusal, Rerun, Status, StopReason, TurnRequest,
+    WaitChange,
+};
 use crate::proto::{Message, TaskState};
 
 /// How long a turn that no worker has confirmed stays out of the queue. The agent's slots are
@@ -30,7 +33,7 @@ pub(crate) enum TurnState {
     Running { attempt: u32 },
     /// The agent has asked for input or credentials, and no turn runs until the client answers.
     AwaitingClient,
-    /// The turn waits in the store for its children or a time, and is then queued.
+    /// The turn waits in the store for its children, a time or a rerun, and is then queued.
     Parked { attempts: u32 },
     /// The task has ended, or the first message was answered without one.
     Done,
@@ -44,16 +47,6 @@ pub(crate) struct TurnRecord {
     pub(crate) phase: Phase,
     pub(crate) attempts: u32,
     pub(crate) is_owned: bool,
-}
-
-/// What decides whether, and how, a turn that was cut short runs again.
-#[derive(Clone, Copy)]
-pub(crate) struct Rerun {
-    pub(crate) max_attempts: u32,
-    /// The agent carries on with work that went on elsewhere, and so needs no attempt left.
-    pub(crate) rejoins: bool,
-    /// The turn will have to wait for a worker, and clients are to see that.
-    pub(crate) awaits_worker: bool,
 }
 
 /// Something that happens to a turn.
@@ -77,7 +70,9 @@ pub(crate) enum Input {
     /// either has failed or asks its `question` again.
     Refuse { refusal: Box<Refusal>, then: TaskState, question: Option<Box<Message>> },
     /// The agent has lost its work, and gives the attempt up.
-    CutShort { reason: String, rerun: Rerun },
+    CutShort { reason: String, cause: Interruption, rerun: Rerun },
+    /// The attempt has outlasted its server's drain. One that may not run again is left for a takeover.
+    Drained(Rerun),
     /// No worker has confirmed the attempt, so it is given back unused.
     Requeue { awaits_worker: bool },
     /// This replica takes over from an owner that is gone. A turn that has no task yet comes with
@@ -91,6 +86,8 @@ pub(crate) enum Input {
     Fail(StopReason, String),
     /// An acquired turn cannot start here after all, and keeps its place in the queue.
     PutBack,
+    /// An acquired turn is a suspect, and each worker that has room is busy with another.
+    Postpone,
     /// A write was not committed, usually because another replica changed the task first.
     WriteLost(StopReason),
 }
@@ -113,6 +110,10 @@ pub(crate) enum Effect {
     ChangeWait(WaitChange),
     /// Makes a parked turn due after this long.
     Delay(Duration),
+    /// Makes a parked turn due after the pause that follows this many lost attempts.
+    BackOff(u32),
+    /// Replaces the turn's record of lost attempts.
+    SetLosses(Losses),
     /// Logs why the server failed the task.
     LogFailure(String),
     /// Logs that a client or the agent ended the task without success.
@@ -166,7 +167,7 @@ impl TurnState {
     }
 
     /// What `input` does to the turn of a task whose log is `at`. `None` if it is not allowed now.
-    pub(crate) fn next(&self, at: Position, input: Input) -> Option<Transition> {
+    pub(crate) fn next(&self, at: Position, losses: Losses, input: Input) -> Option<Transition> {
         use TurnState::*;
         let is_open = !matches!(self, New | Done | Lost);
         Some(match (self, input) {
@@ -193,6 +194,7 @@ impl TurnState {
             (&Running { attempt }, Input::Park(request, wait)) => {
                 let (parked, mut effects) = park(at.state, attempt, wait);
                 effects.push(Effect::StoreWakeRequest(request));
+                effects.push(Effect::SetLosses(Losses::default()));
                 (parked, effects)
             }
             (Undecided { .. }, Input::Reply(message)) => self.output(Change::Reply(message)),
@@ -220,8 +222,8 @@ impl TurnState {
                 };
                 self.output(Change::Status(Status { refusal: Some(refusal), ..status }))
             }
-            (&Running { attempt }, Input::CutShort { reason, rerun }) => {
-                run_again(at.state, attempt, rerun)
+            (&Running { attempt }, Input::CutShort { reason, cause, rerun }) => {
+                run_again(at.state, attempt, losses, cause, rerun)
                     .unwrap_or_else(|| fail(StopReason::Failed, reason))
             }
             (Undecided { request, attempt }, Input::Requeue { awaits_worker }) => {
@@ -235,22 +237,31 @@ impl TurnState {
             (&Acquired { attempts }, Input::Start { wait, rejoins }) => {
                 start(at.state, attempts, wait, rejoins)
             }
-            (&Acquired { attempts }, Input::PutBack) => {
-                enqueue(at.state, attempts, Duration::ZERO, false)
+            (&Acquired { attempts }, Input::PutBack) => enqueue(at.state, attempts, None, false),
+            (&Acquired { attempts }, Input::Postpone) => {
+                enqueue(at.state, attempts, Some(Effect::BackOff(1)), false)
             }
+            (&Running { attempt }, Input::Drained(rerun)) => {
+                run_again(at.state, attempt, losses, Interruption::Drain, rerun)?
+            }
+            (Undecided { request, attempt }, Input::Drained(rerun)) => with_task(
+                request,
+                run_again(at.state, *attempt, losses, Interruption::Drain, rerun)?,
+            ),
             (&Acquired { attempts }, Input::Takeover { rerun, .. }) => {
-                enqueue(at.state, attempts, Duration::ZERO, rerun.awaits_worker)
+                enqueue(at.state, attempts, None, rerun.awaits_worker)
             }
             (&Running { attempt }, Input::Takeover { undecided, has_slot, rerun }) => {
-                let again = run_again(at.state, attempt, rerun);
-                // An undecided turn starts at once, unless it has been given a pause.
-                let may_start = has_slot && matches!(again, Some((Queued { .. }, _)));
-                let transition = again.unwrap_or_else(|| give_up(at.state, attempt, rerun));
+                let again = run_again(at.state, attempt, losses, Interruption::Crash, rerun);
+                let may_start = has_slot && again.is_some();
+                let transition = again.unwrap_or_else(|| give_up(at.state, losses, rerun));
                 match undecided {
                     None => transition,
-                    Some(request) if may_start => {
-                        (Undecided { request, attempt: attempt.saturating_add(1) }, Vec::new())
-                    }
+                    // Only a task can be parked, and a pause would cost the turn its direct reply.
+                    Some(request) if may_start => (
+                        Undecided { request, attempt: attempt.saturating_add(1) },
+                        vec![Effect::SetLosses(losses.after(Interruption::Crash))],
+                    ),
                     Some(request) => with_task(&request, transition),
                 }
             }
@@ -337,46 +348,72 @@ fn answer(request: Arc<TurnRequest>, has_slot: bool) -> Transition {
         Effect::AddWebhook(request.clone()),
         Effect::Stop(StopReason::Superseded),
         Effect::StoreRequest(request),
+        Effect::SetLosses(Losses::default()),
     ];
     (state, effects)
 }
 
-/// The one rule for a turn whose attempt was cut short, by the loss of its worker or of its replica.
-/// Returns `None` if it may not run again.
-fn run_again(task: TaskState, attempts: u32, rerun: Rerun) -> Option<Transition> {
-    let may_run = attempts < rerun.max_attempts || rerun.rejoins;
-    may_run.then(|| enqueue(task, attempts, Duration::ZERO, rerun.awaits_worker))
+/// The one rule for a turn whose attempt was cut short. Returns `None` if it may not run again.
+fn run_again(
+    task: TaskState,
+    attempts: u32,
+    losses: Losses,
+    cause: Interruption,
+    Rerun { max_attempts, rejoins, awaits_worker }: Rerun,
+) -> Option<Transition> {
+    if rejoins {
+        return Some(enqueue(task, attempts, None, awaits_worker));
+    }
+    // A limit of one says that the turn is not safe to repeat, whatever has cut it short.
+    if max_attempts <= 1 {
+        return None;
+    }
+    if cause == Interruption::Drain {
+        return Some(enqueue(task, attempts, None, awaits_worker));
+    }
+    let losses = losses.after(cause);
+    if losses.counted >= max_attempts {
+        return None;
+    }
+    let pause = Effect::BackOff(losses.counted);
+    let (parked, mut effects) = enqueue(task, attempts, Some(pause), awaits_worker);
+    effects.push(Effect::SetLosses(losses));
+    Some((parked, effects))
 }
 
 /// Ends a turn that was taken over with no attempts left.
-fn give_up(task: TaskState, attempts: u32, Rerun { max_attempts, .. }: Rerun) -> Transition {
+fn give_up(task: TaskState, losses: Losses, Rerun { max_attempts, .. }: Rerun) -> Transition {
     if task.is_interrupted() {
         // The turn was waiting for credentials, and the client's next message carries it on.
         return (TurnState::AwaitingClient, vec![Effect::Stop(StopReason::Ended)]);
     }
+    let used = losses.after(Interruption::Crash).counted;
     let text = format!(
-        "The server stopped while the task was running, and no attempts are left ({attempts} of {max_attempts} used)."
+        "The server stopped while the task was running, and no attempts are left ({used} of {max_attempts} used)."
     );
     fail(StopReason::Failed, text)
 }
 
 /// Gives back an attempt that never began.
 fn requeue(task: TaskState, attempt: u32, awaits_worker: bool) -> Transition {
-    enqueue(task, attempt.saturating_sub(1), UNCONFIRMED_PAUSE, awaits_worker)
+    enqueue(task, attempt.saturating_sub(1), Some(Effect::Delay(UNCONFIRMED_PAUSE)), awaits_worker)
 }
 
-/// Gives a turn back to the store. Without a `delay` it keeps its place in the queue, and with one it
-/// is parked for that long.
-fn enqueue(task: TaskState, attempts: u32, delay: Duration, awaits_worker: bool) -> Transition {
+/// Gives a turn back to the store. Without a `pause` it keeps its place in the queue, and with one it
+/// is parked until the time that this sets.
+fn enqueue(
+    task: TaskState,
+    attempts: u32,
+    pause: Option<Effect>,
+    awaits_worker: bool,
+) -> Transition {
     let mut effects = Vec::new();
     if awaits_worker && task == TaskState::Working {
         effects.push(append_status(TaskState::Submitted, None));
     }
     effects.push(Effect::Stop(StopReason::Superseded));
-    if delay.is_zero() {
-        return (TurnState::Queued { attempts }, effects);
-    }
-    effects.push(Effect::Delay(delay));
+    let Some(pause) = pause else { return (TurnState::Queued { attempts }, effects) };
+    effects.push(pause);
     (TurnState::Parked { attempts }, effects)
 }
 

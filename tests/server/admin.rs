@@ -3,6 +3,7 @@
 mod access;
 mod agents;
 mod purges;
+mod reruns;
 mod tasks;
 mod webhooks;
 

@@ -45,12 +45,12 @@ async fn a_json_program_gets_its_attempt_and_checkpoint_until_the_attempts_run_o
         echo '{"artifactUpdate":{"artifact":{"artifactId":"a","parts":[{"text":"'$attempt/$saved' "}]},"append":true},"checkpoint":'${attempt}0'}'
         sleep 600"#;
     let server =
-        Daemon::start(&["--exec-json", script, "--max-attempts", "3", "--drain", "0s"]).await;
+        Daemon::start(&["--exec-json", script, "--max-attempts", "2", "--drain", "0s"]).await;
     let id = running(&server, "hi").await;
     let server = server.crash_and_restart().await;
     server.client().until(&id, |task| output(task) == "1/null 2/10 ").await;
 
-    // A drain that runs out counts as a death.
+    // The attempt that a drain cuts short is not counted, even if it is the last.
     let setup = server.setup.clone();
     server.signal(Signal::TERM);
     assert!(server.exit().await.success());
@@ -58,7 +58,7 @@ async fn a_json_program_gets_its_attempt_and_checkpoint_until_the_attempts_run_o
     server.client().until(&id, |task| output(task) == "1/null 2/10 3/20 ").await;
     assert!(
         said(&server.crash_and_restart().await.client().settled(&id).await)
-            .contains("(3 of 3 used)")
+            .contains("(2 of 2 used)")
     );
 }
 

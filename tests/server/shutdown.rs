@@ -46,7 +46,7 @@ async fn running_turns_finish_new_ones_are_refused_and_idle_streams_end_with_an_
 }
 
 #[tokio::test]
-async fn a_turn_that_outlasts_the_drain_is_treated_as_if_its_server_died() {
+async fn by_default_a_turn_that_outlasts_the_drain_fails_and_a_queued_one_runs() {
     let server = Daemon::start(&["--drain", "50ms", "--concurrency", "1"]).await;
     let (setup, client) = (server.setup.clone(), server.client());
     let mut running = client.stream("sleep 600000").await.unwrap();

@@ -14,6 +14,7 @@ use crate::agents::process_group::TERM_TIMEOUT;
 use crate::agents::reports::{self, Recipient, Report, Reporter, TurnEnd, TurnInput};
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::Task;
+use crate::task::Interruption;
 use crate::{AgentResult, BoxError, Incoming, JsonText, Turn};
 
 /// How long a program may take to exit by itself after its last event, before it gets TERM.
@@ -96,7 +97,9 @@ impl Reporter for Lines {
             Output::Line(report) => return Ok(report),
             Output::End(None) => TurnEnd::Finished,
             Output::End(Some(Failure::Own(reason))) => TurnEnd::Failed(reason),
-            Output::End(Some(Failure::CutShort(reason))) => TurnEnd::CutShort(reason),
+            Output::End(Some(Failure::CutShort(reason))) => {
+                TurnEnd::CutShort(reason, Interruption::Crash)
+            }
         };
         self.has_ended = true;
         Ok(end.into())

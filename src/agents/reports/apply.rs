@@ -47,7 +47,7 @@ pub(in crate::agents) async fn apply(turn: Turn, reporter: &mut impl Reporter) -
                 requests.answer_during(&forwarder.task, applied).await?
             };
             // A lost attempt has nobody left to take its answers.
-            if !matches!(last, Last::End(TurnEnd::CutShort(_))) {
+            if !matches!(last, Last::End(TurnEnd::CutShort(..))) {
                 requests.finish(&forwarder.task).await?;
             }
             end(forwarder, last)
@@ -141,7 +141,7 @@ async fn prepare_end(
             forwarder.show_auth().await?;
             forwarder.stage(checkpoint);
         }
-        TurnEnd::CutShort(_) => forwarder.stage(checkpoint),
+        TurnEnd::CutShort(..) => forwarder.stage(checkpoint),
         TurnEnd::Failed(_) | TurnEnd::Broke(_) | TurnEnd::Unavailable(_) => {
             forwarder.save(checkpoint).await?;
         }
@@ -161,7 +161,7 @@ fn end(forwarder: EventForwarder, last: Last) -> AgentResult {
         TurnEnd::Wait(wait) => task.wait(wait),
         TurnEnd::Failed(reason) | TurnEnd::Unavailable(reason) => task.fail(reason),
         TurnEnd::Broke(cause) => return Err(cause.into()),
-        TurnEnd::CutShort(reason) => task.cut_short(reason),
+        TurnEnd::CutShort(reason, cause) => task.interrupt(reason, cause),
         TurnEnd::Refused { error, text, cause } => {
             task.diagnostics().write_all(cause.as_bytes())?;
             task.fail_with_error(error, text)

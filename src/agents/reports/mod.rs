@@ -19,6 +19,7 @@ pub(super) use queries::{Found, Query};
 
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Task};
+use crate::task::Interruption;
 use crate::{BoxError, Call, Incoming, JsonText, ProtocolError, Wait};
 
 /// One thing that an outside agent says during a turn. Its content has been checked.
@@ -54,7 +55,7 @@ pub(super) enum TurnEnd {
     /// The agent broke. Only operators see this cause.
     Broke(String),
     /// The attempt is given up for this reason.
-    CutShort(String),
+    CutShort(String, Interruption),
     /// The client is to send its message again later.
     Unavailable(String),
     /// The message's sender gets this error. Only operators see the cause.

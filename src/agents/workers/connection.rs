@@ -2,8 +2,8 @@
 //! noticing when it is gone.
 
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -18,7 +18,9 @@ use tonic::codegen::BoxStream;
 use tonic::{Status, Streaming};
 use tracing::Instrument;
 
+use super::loss::{LocalProcess, Loss};
 use super::pool::{Membership, WorkerPool};
+use super::suspects::Suspects;
 use crate::error::Error;
 use crate::proto::worker::{FromServer, FromWorker, Report, Welcome};
 use crate::runtime::{NewWorker, Revoked};
@@ -35,6 +37,9 @@ const RECENTLY: Duration = Duration::from_millis(10);
 /// After a batch of turns, the next turns wait this long at most for the worker to say something. A
 /// busy worker thus gets fewer and larger batches, which cost it less, and a lone turn never waits.
 const BATCHING_TIME: Duration = Duration::from_millis(5);
+
+/// The cause of a worker's loss if its connection is closed before any error has been read from it.
+const BROKEN: &str = "its stream broke";
 
 /// A report, with its batch's share of the worker's backlog.
 pub(super) type Received = (Report, Arc<OwnedSemaphorePermit>);
@@ -55,16 +60,19 @@ pub(super) struct Worker {
     pub(super) starts_afresh: bool,
     last_ping: AtomicU64,
     last_pong: watch::Sender<u64>,
+    pub(super) suspects: Suspects,
+    pub(super) process: Option<LocalProcess>,
+    /// This is set before the worker's turns are cut short. It holds `None` if the worker has drained.
+    ending: OnceLock<Option<Loss>>,
     lost: CancellationToken,
 }
 
-/// Adds a worker to the pool, and returns the stream of what it is sent. `silent` is canceled if
-/// the worker is taken for dead while it is still connected.
+/// Adds a worker to the pool, and returns the stream of what it is sent.
 pub(super) fn open(
     pool: &Arc<WorkerPool>,
     NewWorker { hello, messages }: NewWorker,
     revoked: Revoked,
-    silent: CancellationToken,
+    process: Option<LocalProcess>,
 ) -> Result<BoxStream<FromServer>, Status> {
     let context = &pool.context;
     if context.draining.is_cancelled() {
@@ -83,6 +91,9 @@ pub(super) fn open(
         starts_afresh: hello.start_afresh,
         last_ping: AtomicU64::new(0),
         last_pong: watch::Sender::new(0),
+        suspects: Suspects::new(context.lease),
+        process,
+        ending: OnceLock::new(),
         lost: CancellationToken::new(),
     });
     let welcome = Welcome {
@@ -99,7 +110,7 @@ pub(super) fn open(
     let mut hold_until = Instant::now();
     let membership = pool.join(worker, hello.slots as usize, hello.card.unwrap_or_default());
     // This is spawned, since the stream is not polled while a frozen worker reads nothing.
-    let served = tokio::spawn(serve(membership, messages, revoked, silent).instrument(span));
+    let served = tokio::spawn(serve(membership, messages, revoked).instrument(span));
     let mut served = AbortOnDropHandle::new(served);
     Ok(Box::pin(async_stream::stream! {
         yield Ok(welcome);
@@ -146,7 +157,6 @@ async fn serve(
     membership: Membership,
     messages: Streaming<FromWorker>,
     revoked: Revoked,
-    silent: CancellationToken,
 ) -> Result<(), Status> {
     let worker = &membership.worker;
     let context = &membership.pool.context;
@@ -181,18 +191,25 @@ async fn serve(
     };
     let lost = tokio::select! {
         ending = drain => {
+            worker.ending.get_or_init(|| None);
             tracing::info!(reason = ending.as_ref().err().map(Status::message), "a worker has drained");
             return ending;
         }
         lost = worker.read(messages, context.lease, &leaving) => lost,
         never = keep_alive => never,
     };
-    let cause = lost.unwrap_or_else(|| {
-        silent.cancel();
-        Status::unavailable("the worker was silent for too long")
-    });
-    tracing::warn!(cause = cause.message(), turns = worker.turns.lock().len(), "a worker is lost");
-    Err(cause)
+    if let Some(status) = lost {
+        worker.note_loss(&format!("{BROKEN} ({:.300})", status.message()));
+        return Err(status);
+    }
+    worker.note_loss(&format!(
+        "it was silent for most of the lease of {:?}, as when it is frozen or cut off, or a native call holds its interpreter's lock",
+        context.lease
+    ));
+    if let Some(process) = &worker.process {
+        process.silent.cancel();
+    }
+    Err(Status::unavailable("the worker was silent for too long"))
 }
 
 /// Waits for most of a lease, so that the worker's turns are cut short within it. The time is counted
@@ -231,6 +248,9 @@ impl Worker {
             });
             if batch.draining {
                 leaving.cancel();
+                if let Some(process) = &self.process {
+                    process.leaving.cancel();
+                }
             }
             let bytes = batch.encoded_len() + size_of_val(&*batch.reports);
             let mut share =
@@ -304,7 +324,21 @@ impl Worker {
         }
     }
 
-    pub(super) fn lose(&self) {
+    /// Records and logs why the worker is lost, unless its ending is known already.
+    fn note_loss(&self, cause: &str) {
+        self.ending.get_or_init(|| {
+            tracing::warn!(cause, turns = self.turns.lock().len(), "a worker is lost");
+            Some(Loss { cause: cause.into(), suspects: self.suspects.at_work() })
+        });
+    }
+
+    pub(super) fn loss(&self) -> Option<&Loss> {
+        self.ending.get()?.as_ref()
+    }
+
+    /// Cuts short any turns that the worker still has.
+    pub(super) fn leave(&self) {
+        self.note_loss(BROKEN);
         self.lost.cancel();
         self.turns.lock().clear();
     }

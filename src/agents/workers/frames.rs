@@ -14,7 +14,7 @@ use crate::proto::worker::query::Subject;
 use crate::proto::worker::report::Action as Frame;
 use crate::proto::worker::{self, Refusal, wait};
 use crate::proto::{Message, Update};
-use crate::task::{Shape, Weight};
+use crate::task::{Interruption, Shape, Weight};
 use crate::{BoxError, Call, JsonText, ProtocolError, StopReason, Stopped, Wait, WokenBy};
 
 /// Encodes a turn, apart from its number and what depends on its worker.
@@ -92,7 +92,7 @@ fn decode_action(action: Frame, refusal: Option<Refusal>) -> Result<Action, Stri
         Frame::Query(query) => Action::Query(decode_query(query)),
         Frame::Wait(wait) => Action::End(TurnEnd::Wait(decode_wait(wait).map_err(bad("wait"))?)),
         Frame::Finished(_) => Action::End(TurnEnd::Finished),
-        Frame::CutShort(reason) => Action::End(TurnEnd::CutShort(reason)),
+        Frame::CutShort(reason) => Action::End(TurnEnd::CutShort(reason, Interruption::Crash)),
         Frame::Unavailable(reason) => Action::End(TurnEnd::Unavailable(reason)),
         Frame::Error(cause) => Action::End(match refusal {
             Some(Refusal { code, text }) => {

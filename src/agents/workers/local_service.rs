@@ -14,13 +14,13 @@ use subtle::ConstantTimeEq;
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::codegen::BoxStream;
 
 use super::connection;
+use super::loss::LocalProcess;
 use super::pool::WorkerPool;
 use crate::basics::backoff::Backoff;
 use crate::proto::worker::FromServer;
@@ -36,8 +36,7 @@ pub(super) struct LocalService {
     /// The value that the process must send in its `Authorization` header.
     pub(super) authorization: String,
     pub(super) started: Started,
-    /// This is canceled if the process stops answering.
-    pub(super) silent: CancellationToken,
+    pub(super) process: LocalProcess,
     /// Tracks each of its streams until that has drained or is lost.
     pub(super) streams: TaskTracker,
 }
@@ -79,14 +78,14 @@ impl LocalService {
     fn connect(&self, worker: NewWorker) -> Result<BoxStream<FromServer>, Status> {
         let pool = self.pool.clone();
         let tracked = self.streams.token();
-        let silent = self.silent.clone();
-        let LocalControl { enabled, retired } = self.control.clone();
+        let process = self.process.clone();
+        let enabled = self.control.enabled.clone();
         let open = move || {
-            if retired.is_cancelled() {
+            if process.leaving.is_cancelled() {
                 return Err(Status::unavailable("this worker is being stopped"));
             }
-            let revoked = Box::pin(retired.cancelled_owned().map(Ok));
-            let mut orders = connection::open(&pool, worker, revoked, silent)?;
+            let revoked = Box::pin(process.leaving.clone().cancelled_owned().map(Ok));
+            let mut orders = connection::open(&pool, worker, revoked, Some(process))?;
             let orders: BoxStream<FromServer> = Box::pin(async_stream::stream! {
                 let _tracked = tracked;
                 while let Some(batch) = orders.next().await {

@@ -3,8 +3,10 @@
 mod connection;
 mod frames;
 mod local_service;
+mod loss;
 mod pool;
 mod supervisor;
+mod suspects;
 mod turn;
 
 use std::any::Any;
@@ -12,7 +14,6 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::task::JoinSet;
-use tokio_util::sync::CancellationToken;
 use tonic::codegen::BoxStream;
 use tonic::{Status, async_trait};
 
@@ -20,7 +21,9 @@ use pool::WorkerPool;
 
 use crate::proto::AgentCard;
 use crate::proto::worker::{self, FromServer};
-use crate::runtime::{HostContext, LocalControl, NewWorker, Revoked, WorkerHost, WorkerStatus};
+use crate::runtime::{
+    HostContext, LocalControl, NewWorker, Revoked, Suspect, WorkerHost, WorkerStatus,
+};
 use crate::{Abandoned, Agent, AgentConfig, AgentResult, BoxError, SetupError, Turn};
 
 /// An agent whose turns are run by workers, which speak the protocol in `proto/worker.proto`.
@@ -84,6 +87,10 @@ impl WorkerHost for Host {
         self.pool.get().map(|pool| pool.connected()).unwrap_or_default()
     }
 
+    fn has_place_for(&self, suspect: Suspect) -> bool {
+        self.pool.get().is_some_and(|pool| pool.has_place_for(suspect))
+    }
+
     fn local(&self) -> (&str, usize) {
         (&self.workers.command, self.workers.processes)
     }
@@ -103,7 +110,7 @@ impl WorkerHost for Host {
         worker: NewWorker,
         revoked: Revoked,
     ) -> Result<BoxStream<FromServer>, Status> {
-        connection::open(self.pool()?, worker, revoked, CancellationToken::new())
+        connection::open(self.pool()?, worker, revoked, None)
     }
 }
 

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, mpsc};
 use super::connection::{Received, Worker};
 use crate::Incoming;
 use crate::proto::AgentCard;
-use crate::runtime::{HostContext, WorkerStatus};
+use crate::runtime::{HostContext, Suspect, WorkerStatus, worker_slots};
 
 /// The workers of at least this many recent conversations are remembered, and of at most twice as many.
 const REMEMBERED_CONTEXTS: usize = 50_000;
@@ -99,6 +99,10 @@ impl WorkerPool {
         self.state.lock().members.iter().any(|it| it.has_room() && !it.is_slow())
     }
 
+    pub(super) fn has_place_for(&self, suspect: Suspect) -> bool {
+        self.state.lock().members.iter().any(|it| it.takes(Some(suspect)))
+    }
+
     pub(super) fn join(
         self: &Arc<Self>,
         worker: Arc<Worker>,
@@ -126,10 +130,11 @@ impl WorkerPool {
     /// Takes a slot on the worker that last had the turn's conversation, or else on the one that is
     /// least busy. A lent slot is the last choice. Returns `None` if none has room.
     pub(super) fn assign(&self, turn: &Incoming) -> Option<Assignment<'_>> {
+        let suspect = worker_slots::suspect(turn);
         let State { members, last_id, affinity, hasher, .. } = &mut *self.state.lock();
         let conversation = hasher.hash_one((turn.caller(), turn.context_id()));
         let last = affinity.iter().find_map(|known| known.get(&conversation).copied());
-        let member = (members.iter_mut().filter(|it| it.takes_a_turn()))
+        let member = (members.iter_mut().filter(|it| it.takes(suspect)))
             .min_by_key(|it| (!it.has_room(), it.is_slow(), Some(it.id) != last, it.running))?;
         if affinity[0].len() >= REMEMBERED_CONTEXTS {
             affinity.swap(0, 1);
@@ -140,6 +145,9 @@ impl WorkerPool {
         member.running += 1;
         let id = *last_id;
         let worker = member.worker.clone();
+        if let Some(suspect) = suspect {
+            worker.suspects.add(id, suspect);
+        }
         Some(Assignment { pool: self, id, reports: worker.add_turn(id), worker, is_lender: false })
     }
 
@@ -166,8 +174,11 @@ impl Member {
         }
     }
 
-    fn takes_a_turn(&self) -> bool {
-        !self.is_revoked && self.running - self.lenders < self.capacity()
+    /// Whether it takes one more turn, which may be a suspect.
+    fn takes(&self, suspect: Option<Suspect>) -> bool {
+        !self.is_revoked
+            && self.running - self.lenders < self.capacity()
+            && suspect.is_none_or(|it| self.worker.suspects.has_place_for(it))
     }
 
     fn has_room(&self) -> bool {
@@ -213,7 +224,7 @@ impl Drop for Membership {
         let mut state = self.pool.state.lock();
         state.members.retain(|it| !Arc::ptr_eq(&it.worker, &self.worker));
         self.pool.publish(&state);
-        self.worker.lose();
+        self.worker.leave();
     }
 }
 
@@ -250,6 +261,7 @@ impl Drop for Assignment<'_> {
                 self.pool.publish(&state);
             }
         }
+        self.worker.suspects.remove(self.id);
         self.worker.remove_turn(self.id);
     }
 }

@@ -5,22 +5,25 @@
 use std::collections::VecDeque;
 use std::io;
 use std::net::Ipv4Addr;
+use std::ops::ControlFlow;
 use std::pin::pin;
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 use tokio::net::TcpListener;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tracing::Instrument;
 use uuid::Uuid;
 
 use super::local_service::{LocalService, Started};
+use super::loss::LocalProcess;
 use super::pool::WorkerPool;
 use crate::SetupError;
 use crate::agents::process_group::{ProcessGroup, TERM_TIMEOUT, describe};
@@ -57,7 +60,7 @@ pub(super) async fn start(
             control: control.clone(),
             started: Arc::new(Some(started).into()),
         };
-        supervisors.spawn(supervisor.run().instrument(tracing::info_span!(
+        supervisors.spawn(Arc::new(supervisor).run().instrument(tracing::info_span!(
             "worker",
             tenant = agent,
             process
@@ -93,40 +96,68 @@ struct Supervisor {
 }
 
 impl Supervisor {
-    async fn run(self) {
+    /// Keeps one process taking turns. Those that drain go on beside it until they end.
+    async fn run(self: Arc<Self>) {
         let new_backoff = || Backoff::new(RESTART_PAUSES[0], RESTART_PAUSES[1]);
         let draining = &self.pool.context.draining;
         let mut backoff = new_backoff();
         let retired = &self.control.retired;
-        let is_over = || draining.is_cancelled() || retired.is_cancelled();
-        while !is_over() {
+        let mut predecessors = JoinSet::new();
+        while !self.is_over() {
             let began = Instant::now();
-            let last_lines = Mutex::default();
-            let ending = self
-                .run_process(&last_lines)
-                .await
-                .unwrap_or_else(|cause| format!("could not be started ({cause})"));
-            let lines = Vec::from(last_lines.into_inner());
-            let output = if lines.is_empty() {
-                "it wrote nothing".into()
-            } else {
-                format!("its last output: {}", lines.join(" | "))
-            };
-            let first = self.started.lock().take();
-            let problem = format!("the worker never connected, and {ending}; {output}");
-            if is_over() || first.is_some_and(|it| it.send(Err(problem)).is_ok()) {
-                return;
+            let leaving = retired.child_token();
+            let supervised = self.clone().supervise(leaving.clone()).in_current_span();
+            let mut process = AbortOnDropHandle::new(tokio::spawn(supervised));
+            match leaving.run_until_cancelled(&mut process).await {
+                Some(Ok(ControlFlow::Break(()))) => break,
+                Some(_) => {}
+                None => drop(predecessors.spawn(process)),
             }
-            tracing::warn!("the worker {ending}; starting it again");
+            while predecessors.try_join_next().is_some() {}
             if began.elapsed() > RESTART_PAUSES[1] {
                 backoff = new_backoff();
             }
             draining.run_until_cancelled(retired.run_until_cancelled(backoff.wait())).await;
         }
+        while predecessors.join_next().await.is_some() {}
+    }
+
+    fn is_over(&self) -> bool {
+        self.pool.context.draining.is_cancelled() || self.control.retired.is_cancelled()
+    }
+
+    /// Runs one process, and reports its end. Breaks if that has failed the start.
+    async fn supervise(self: Arc<Self>, leaving: CancellationToken) -> ControlFlow<()> {
+        let last_lines = Mutex::default();
+        let ending = self
+            .run_process(&leaving, &last_lines)
+            .await
+            .unwrap_or_else(|cause| format!("could not be started ({cause})"));
+        let lines = Vec::from(last_lines.into_inner());
+        let output = if lines.is_empty() {
+            "it wrote nothing".into()
+        } else {
+            format!("its last output: {}", lines.join(" | "))
+        };
+        let first = self.started.lock().take();
+        let problem = format!("the worker never connected, and {ending}; {output}");
+        if self.is_over() || first.is_some_and(|it| it.send(Err(problem)).is_ok()) {
+            return ControlFlow::Break(());
+        }
+        if leaving.is_cancelled() {
+            tracing::info!("the worker that was draining {ending}");
+        } else {
+            tracing::warn!("the worker {ending}; starting it again");
+        }
+        ControlFlow::Continue(())
     }
 
     /// Runs one process to its end, and says how it ended.
-    async fn run_process(&self, last_lines: &Mutex<VecDeque<String>>) -> io::Result<String> {
+    async fn run_process(
+        &self,
+        leaving: &CancellationToken,
+        last_lines: &Mutex<VecDeque<String>>,
+    ) -> io::Result<String> {
         let context = &self.pool.context;
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         let url = format!("http://{}", listener.local_addr()?);
@@ -154,11 +185,15 @@ impl Supervisor {
             }
         };
         let silent = CancellationToken::new();
+        let (ended, ending) = watch::channel(None);
+        let process = LocalProcess { silent: silent.clone(), leaving: leaving.clone(), ending };
         let streams = TaskTracker::new();
         let drained = async {
-            self.control.retired.cancelled().await;
+            leaving.cancelled().await;
             streams.close();
             streams.wait().await;
+            // A process that has asked to leave gets time to exit by itself.
+            self.control.retired.run_until_cancelled(sleep(context.lease)).await;
         };
         let life = async {
             let service = Arc::new(LocalService {
@@ -166,12 +201,12 @@ impl Supervisor {
                 control: self.control.clone(),
                 authorization: format!("Bearer {key}"),
                 started: self.started.clone(),
-                silent: silent.clone(),
+                process,
                 streams: streams.clone(),
             });
             let mut accepting = pin!(service.serve(listener));
             let ending = tokio::select! {
-                exit = child.wait() => describe(exit?),
+                exit = child.wait() => describe_exit(exit?),
                 () = silent.cancelled() => "was killed for its silence".into(),
                 never = &mut accepting => match never {},
                 _ = context.halt.run_until_cancelled(drained) => {
@@ -180,6 +215,7 @@ impl Supervisor {
                     "was stopped".into()
                 }
             };
+            ended.send_replace(Some(ending.clone()));
             drop(group);
             Ok(ending)
         };
@@ -199,5 +235,19 @@ impl Supervisor {
             }
             _ = &mut output => life.await,
         }
+    }
+}
+
+/// Says how a worker's shell has ended. One whose command was killed exits with 128 plus the signal.
+fn describe_exit(exit: ExitStatus) -> String {
+    match exit.code() {
+        Some(code @ 129..160) => {
+            format!(
+                "{}, which usually means that it was killed by signal {}",
+                describe(exit),
+                code - 128
+            )
+        }
+        _ => describe(exit),
     }
 }

@@ -1,5 +1,6 @@
 //! One turn on a worker: finding the worker, handing the turn over, and passing on what each side says.
 
+use std::io::Write;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -20,13 +21,15 @@ use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::proto::Task;
 use crate::proto::worker::{FromServer, SettledChild};
 use crate::runtime::worker_slots;
+use crate::task::Interruption;
 use crate::{AgentResult, BoxError, Incoming, StopReason, Stopped, Turn};
 
 const SLOW_PONG: Duration = Duration::from_millis(500);
 const LOST: &str = "The agent's worker stopped while the task was running.";
+const STRANDED: &str = "The worker has lost its access, and no other can run the turn's child.";
 
 pub(super) async fn run(pool: &WorkerPool, turn: Turn) -> AgentResult {
-    // The turn has a slot, so it finds no room only if a worker has just left.
+    // The turn has a slot, so it finds no room only if a worker has just left or taken another suspect.
     let Some(assignment) = hand_over(pool, &turn).await? else {
         return Ok(worker_slots::requeue(turn));
     };
@@ -107,7 +110,7 @@ impl Reporter for RunningTurn<'_> {
             false => self.assignment.reports.recv().await,
         };
         let Some((frame, _share)) = received else {
-            return Ok(TurnEnd::CutShort(LOST.into()).into());
+            return Box::pin(self.cut_short(turn)).await;
         };
         let size = frame.encoded_len();
         if size > HEAVY_BYTES {
@@ -117,6 +120,7 @@ impl Reporter for RunningTurn<'_> {
         let report = compute_if(size > HEAVY_BYTES, || frames::decode_report(frame)).await?;
         if let Some(Action::AwaitChild(_)) = report.action {
             self.assignment.lend();
+            self.assignment.worker.suspects.begin_await(self.assignment.id);
             self.outbox.awaited_children.fetch_add(1, Ordering::Relaxed);
         }
         Ok(report)
@@ -128,6 +132,21 @@ impl Reporter for RunningTurn<'_> {
 }
 
 impl RunningTurn<'_> {
+    /// Ends a turn whose worker will report no more, and tells operators why.
+    async fn cut_short(&self, turn: &Incoming) -> Result<Report, BoxError> {
+        let Assignment { worker, id, .. } = &self.assignment;
+        let (cause, interruption) = match worker.loss() {
+            Some(loss) => (
+                loss.explain(&worker.name, worker.process.clone()).await,
+                loss.interruption_of(*id),
+            ),
+            None => (STRANDED.into(), Interruption::Crash),
+        };
+        tracing::warn!(cause, "the turn was cut short");
+        turn.diagnostics().write_all(cause.as_bytes())?;
+        Ok(TurnEnd::CutShort(LOST.into(), interruption).into())
+    }
+
     /// Waits for the next report of a turn that awaits children, or gives the turn up as lost.
     ///
     /// A worker that has lost its access is refused only once its turns have ended, and only then can it
@@ -142,9 +161,6 @@ impl RunningTurn<'_> {
                 && self.assignment.is_revoked_with_no_successor()
                 && worker_slots::has_queued_child(turn).await
             {
-                tracing::warn!(
-                    "cutting a turn short: its worker has lost its access, and no other can run its child"
-                );
                 self.outbox.stop(StopReason::Superseded);
                 return None;
             }
@@ -179,6 +195,7 @@ impl Recipient for TurnOutbox {
     }
 
     async fn child_settled(&self, key: String, child: Task) {
+        self.worker.suspects.end_await(self.turn).await;
         let settled_children = vec![SettledChild { turn: self.turn, key, task: Some(child) }];
         self.worker.answer(FromServer { settled_children, ..Default::default() }).await;
         self.awaited_children.fetch_sub(1, Ordering::Relaxed);

@@ -10,5 +10,5 @@ pub(crate) use description::{Description, SEQUENCE_EXTENSION, fill_skills, overl
 pub(crate) use served::{Rules, ServedAgent, Standing};
 pub(crate) use table::AgentTable;
 pub(crate) use worker_host::{
-    HostContext, LocalControl, NewWorker, Revoked, WorkerHost, WorkerStatus,
+    HostContext, LocalControl, NewWorker, Revoked, Suspect, WorkerHost, WorkerStatus,
 };

@@ -26,6 +26,9 @@ pub(crate) trait WorkerHost: Any + Send + Sync {
 
     fn connected(&self) -> Vec<WorkerStatus>;
 
+    /// Whether a worker has room for this turn, apart from the other suspects.
+    fn has_place_for(&self, suspect: Suspect) -> bool;
+
     /// The command of the local workers, and how many of them there are.
     fn local(&self) -> (&str, usize);
 
@@ -41,6 +44,13 @@ pub(crate) trait WorkerHost: Any + Send + Sync {
         worker: NewWorker,
         revoked: Revoked,
     ) -> Result<BoxStream<FromServer>, Status>;
+}
+
+/// A turn that was on a worker when that was lost, and may have been the cause.
+#[derive(Clone, Copy)]
+pub(crate) struct Suspect {
+    /// Its task fails if this attempt is lost too.
+    pub(crate) is_last_attempt: bool,
 }
 
 /// What a [`WorkerHost`] needs of its server.

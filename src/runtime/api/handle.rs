@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 use super::{Ending, Incoming, Outcome, Stopped};
 use crate::proto::{Artifact, Message, Part, Struct, TaskArtifactUpdateEvent, TaskState, new_id};
 use crate::runtime::Staged;
-use crate::task::{Change, Input, Status, is_servers_key};
+use crate::task::{Change, Input, Interruption, Status, is_servers_key};
 
 /// A working task.
 ///
@@ -114,10 +114,17 @@ impl TaskHandle {
     }
 
     /// Gives up this attempt, because work that it relied on was lost. The turn runs again if it has
-    /// [attempts left](crate::AgentConfig::max_attempts), and otherwise fails with this reason.
+    /// [attempts left](crate::AgentConfig::max_attempts), after a pause, and otherwise fails with this
+    /// reason. Once the [server is stopping](Incoming::server_stopping), a rerun uses up no attempt.
     pub fn cut_short(self, reason: impl Into<String>) -> Outcome {
-        let rerun = self.0.attempt.turn.announce_rerun(true);
-        let _ = self.0.write(Input::CutShort { reason: reason.into(), rerun });
+        self.interrupt(reason.into(), Interruption::Crash)
+    }
+
+    pub(crate) fn interrupt(self, reason: String, cause: Interruption) -> Outcome {
+        let attempt = &self.0.attempt;
+        let cause = if attempt.is_drained() { Interruption::Drain } else { cause };
+        let rerun = attempt.turn.announce_rerun(true);
+        let _ = self.0.write(Input::CutShort { reason, cause, rerun });
         Outcome(Ending::Written)
     }
 

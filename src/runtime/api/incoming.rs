@@ -84,7 +84,8 @@ impl Incoming {
         self.prior.task.as_deref()
     }
 
-    /// 1, or more when the turn runs again because its server died.
+    /// 1, or more when the turn runs again. It also rises with reruns that use up no attempt, so it can
+    /// pass the [limit](crate::AgentConfig::max_attempts).
     pub fn attempt(&self) -> u32 {
         self.attempt.number
     }

@@ -10,6 +10,7 @@ use uuid::Uuid;
 use super::commit_queue::SMALL_WRITE;
 use super::pending::Pending;
 use super::{Staged, StopSignal};
+use crate::basics::backoff::Backoff;
 use crate::error::Error;
 use crate::runtime::Replica;
 use crate::runtime::clock::clock_after;
@@ -39,6 +40,7 @@ pub(crate) struct PendingTask {
     pub(crate) progress: Progress,
     /// The count in the stored head, which outlasts the turn.
     pub(crate) attempts: u32,
+    pub(crate) losses: Losses,
     pub(crate) stop: StopSignal,
     /// The turn's due time, which is its place in the queue unless it is parked.
     due: Option<i64>,
@@ -94,11 +96,13 @@ impl TaskWriter {
 
     fn at(replica: &Arc<Replica>, head: Head, turn: TurnState, base: Option<Base>) -> Arc<Self> {
         let due = head.turn.and_then(|turn| turn.due);
+        let losses = head.turn.map(|turn| turn.losses).unwrap_or_default();
         let Head { id, scope, context_id, at, attempts, .. } = head;
         let task = Mutex::new(PendingTask {
             turn,
             progress: Progress::new(id.to_string(), context_id, at, replica.writer.task_size_limit),
             attempts,
+            losses,
             stop: StopSignal::new(&replica.shutdown.halt),
             due,
             base,
@@ -159,7 +163,7 @@ impl TaskWriter {
     fn transition(&self, task: &mut PendingTask, input: Input) -> Result<bool, Refused> {
         let at = task.progress.at;
         let mut abandoned = false;
-        let (turn, effects) = task.turn.next(at, input).ok_or(Refused::NotAllowed)?;
+        let (turn, effects) = task.turn.next(at, task.losses, input).ok_or(Refused::NotAllowed)?;
         task.progress.attempt = turn.attempts().unwrap_or(task.attempts);
         for effect in effects {
             match effect {
@@ -213,6 +217,10 @@ impl TaskWriter {
                     task.write(0).wait = Some(change);
                 }
                 Effect::Delay(pause) => task.due = Some(clock_after(pause)),
+                Effect::BackOff(losses) => {
+                    task.due = Some(clock_after(Backoff::before_rerun(losses)))
+                }
+                Effect::SetLosses(losses) => task.losses = losses,
                 Effect::Stop(reason) => task.stop.stop(reason),
                 Effect::LogFailure(reason) => tracing::warn!(reason, "the task failed"),
                 Effect::LogEnding(how) => {
@@ -343,6 +351,7 @@ impl TaskWriter {
                 phase,
                 due: task.due,
                 owner: is_owned.then(|| self.replica.store.replica()),
+                losses: task.losses,
             }),
             version: Version::random(),
         };

@@ -44,6 +44,10 @@ impl LogWriter {
         self.active.lock().keys().copied().collect()
     }
 
+    pub(in crate::runtime) fn active_writers(&self) -> Vec<Arc<TaskWriter>> {
+        self.active.lock().values().cloned().collect()
+    }
+
     /// Makes `writer` its task's active one. Returns false if the task has another.
     pub(crate) fn register(&self, writer: &Arc<TaskWriter>) -> bool {
         Arc::ptr_eq(self.active.lock().entry(writer.id).or_insert_with(|| writer.clone()), writer)
@@ -64,8 +68,7 @@ impl LogWriter {
 
     /// Aborts every writer, and takes no more writes.
     pub(in crate::runtime) fn close(&self) {
-        let active: Vec<_> = self.active.lock().values().cloned().collect();
-        for writer in active.iter().chain(&self.queue.close()) {
+        for writer in self.active_writers().iter().chain(&self.queue.close()) {
             writer.abort(StopReason::Draining);
         }
     }

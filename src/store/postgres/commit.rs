@@ -83,6 +83,8 @@ fn push_head(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
         &head.turn.map(|turn| turn.phase as i32),
         &head.turn.and_then(|turn| turn.due),
         &head.owner().map(|owner| owner.0),
+        &head.turn.map(|turn| turn.losses.counted.cast_signed()),
+        &head.turn.map(|turn| turn.losses.is_suspect),
     ])
 }
 

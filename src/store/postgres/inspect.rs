@@ -122,7 +122,8 @@ impl Inspector for PostgresInspector {
 
     async fn next_heads(&mut self) -> StoreResult<Vec<Result<Head, (Uuid, String)>>> {
         let sql = "SELECT * FROM a2ad_tasks
-                   LEFT JOIN LATERAL (SELECT phase, due, owner FROM a2ad_turns WHERE task = id LIMIT 1) turn ON true
+                   LEFT JOIN LATERAL (SELECT phase, due, owner, losses, is_suspect
+                                      FROM a2ad_turns WHERE task = id LIMIT 1) turn ON true
                    WHERE id > $1 ORDER BY id LIMIT $2";
         let rows = self.query(sql, &[&self.last_task, &INSPECTED_AT_ONCE]).await?;
         self.last_task = rows.last().map_or(self.last_task, |row| row.get(0));

@@ -89,8 +89,10 @@ impl SharedStore for Postgres {
     async fn changes(&self, also: &[Uuid]) -> StoreResult<Vec<Changed>> {
         // The function is stable, so it sees exactly the snapshot that is returned with it.
         let sql = "SELECT pg_current_snapshot()::text, pg_postmaster_start_time(), NULL::uuid, NULL::bigint,
-                          NULL::integer AS phase, NULL::bigint AS due, NULL::bigint AS owner
-                   UNION ALL SELECT NULL, NULL, changed, last_seq, (turn).phase, (turn).due, (turn).owner
+                          NULL::integer AS phase, NULL::bigint AS due, NULL::bigint AS owner,
+                          NULL::integer AS losses, NULL::boolean AS is_suspect
+                   UNION ALL SELECT NULL, NULL, changed, last_seq, (turn).phase, (turn).due, (turn).owner,
+                          (turn).losses, (turn).is_suspect
                    FROM a2ad_changes(seen => $1::pg_snapshot, also => $2)";
         let seen = self.snapshot.lock().clone();
         let values: [&dyn Value; _] = [&seen.as_ref().map(|it| &*it.transactions), &also.to_vec()];

@@ -10,11 +10,13 @@ use crate::store::{
     state_from,
 };
 use crate::task::{
-    Ancestry, Awaited, AwaitedChildren, ChildCounts, News, Phase, Position, WaitState, WokenBy,
+    Ancestry, Awaited, AwaitedChildren, ChildCounts, Losses, News, Phase, Position, WaitState,
+    WokenBy,
 };
 
 /// What [`to_head`] reads, from a function that returns a `head` and a `turn`.
-pub(super) const HEAD: &str = "(head).*, (turn).phase, (turn).due, (turn).owner";
+pub(super) const HEAD: &str =
+    "(head).*, (turn).phase, (turn).due, (turn).owner, (turn).losses, (turn).is_suspect";
 
 /// PostgreSQL has no unsigned integers.
 pub(super) fn stored_checksum(checksum: u32) -> i32 {
@@ -66,13 +68,17 @@ pub(super) fn to_whole_heads(rows: &[Row]) -> Vec<Head> {
     rows.iter().filter(|row| has_head(row)).filter_map(to_whole_head).collect()
 }
 
-/// Reads the columns `phase`, `due` and `owner`.
+/// Reads the columns `phase`, `due`, `owner`, `losses` and `is_suspect`.
 pub(super) fn to_turn(row: &Row) -> Result<Option<StoredTurn>, Mismatch> {
     let Some(phase) = row.get("phase") else { return Ok(None) };
     Ok(Some(StoredTurn {
         phase: Phase::numbered(phase).ok_or(Mismatch)?,
         due: row.get("due"),
         owner: row.get::<_, Option<i64>>("owner").map(ReplicaId),
+        losses: Losses {
+            counted: row.get::<_, i32>("losses").cast_unsigned(),
+            is_suspect: row.get("is_suspect"),
+        },
     }))
 }
 

@@ -14,7 +14,7 @@ async fn a_takeover_takes_what_is_lost_and_fences_its_old_owner(site: Site) {
     let store = site.open().await;
     let gone = store.replica();
     let in_phase = |phase| {
-        let turn = Some(StoredTurn { phase, due: Some(4), owner: Some(gone) });
+        let turn = Some(StoredTurn::new(phase, Some(4), Some(gone)));
         create(Working, 1).with(|it| it.head.turn = turn)
     };
     let lost = store.put_all([Phase::Running, Phase::Queued, Phase::Canceling].map(in_phase)).await;

@@ -17,7 +17,7 @@ pub(super) fn queued(caller: &str, due: i64) -> Write {
     create(Submitted, 1).with(|it| {
         it.head.scope = scope("", caller);
         it.head.attempts = 0;
-        it.head.turn = Some(StoredTurn { phase: Phase::Queued, due: Some(due), owner: None });
+        it.head.turn = Some(StoredTurn::new(Phase::Queued, Some(due), None));
     })
 }
 

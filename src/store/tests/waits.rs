@@ -18,7 +18,7 @@ on_each_back_end!(
 pub(super) fn parked(write: Write, until: Option<i64>, mark: Option<News>) -> Write {
     let children = if mark.is_some() { AwaitedChildren::All } else { AwaitedChildren::None };
     write.with(|it| {
-        it.head.turn = Some(StoredTurn { phase: Phase::Parked, due: until, owner: None });
+        it.head.turn = Some(StoredTurn::new(Phase::Parked, until, None));
         it.wait = Some(WaitChange::Begin { awaited: Awaited { children, until }, mark });
         it.request = Some("next".into());
     })
@@ -42,7 +42,7 @@ async fn a_parked_turn_is_queued_at_its_time_and_taken_once(site: Site) {
 
     let [woken] = store.turns_at(150).await.try_into().unwrap();
     let owner = Some(store.replica());
-    let turn = Some(StoredTurn { phase: Phase::Queued, due: Some(100), owner });
+    let turn = Some(StoredTurn::new(Phase::Queued, Some(100), owner));
     assert_eq!(woken, Head { turn, version: woken.version, ..sleeper.clone() });
     assert_eq!(store.note(woken.id, Note::TurnRequest).await.unwrap().unwrap(), b"next");
     assert_eq!(store.turns_at(i64::MAX).await, []);

@@ -24,7 +24,7 @@ fn any_input(rng: &mut StdRng, at: Position) -> Input {
     let rerun = Rerun { awaits_worker: rng.random(), ..rerun(MAX_ATTEMPTS) };
     let begin = WaitState::default().begin(Awaited { children: AwaitedChildren::All, until: None });
     let end = WaitChange::End { woken_by: WokenBy::Timer, seen: News::default() };
-    match rng.random_range(0..44) {
+    match rng.random_range(0..46) {
         0..8 => {
             let after = at.seq - i64::from(rng.random_bool(0.2));
             let parent = rng.random_bool(0.2).then(Box::default);
@@ -38,7 +38,14 @@ fn any_input(rng: &mut StdRng, at: Position) -> Input {
         20..23 => status(TaskState::AuthRequired, rng.random()),
         23 => status(TaskState::Working, false),
         24..28 => Input::Takeover { undecided: None, has_slot: rng.random(), rerun },
-        28 => Input::CutShort { reason: "lost".into(), rerun },
+        28 => {
+            let is_excused = rng.random();
+            let causes =
+                [Interruption::Drain, Interruption::Crash, Interruption::WorkerLost { is_excused }];
+            Input::CutShort { reason: "lost".into(), cause: *causes.choose(rng).unwrap(), rerun }
+        }
+        43 => Input::Drained(rerun),
+        44 => Input::Postpone,
         29..33 | 40 => {
             let wait = *[None, None, Some(begin), Some(end)].choose(rng).unwrap();
             Input::Start { wait, rejoins: rng.random() }
@@ -63,6 +70,7 @@ fn any_input(rng: &mut StdRng, at: Position) -> Input {
 struct Model {
     turn: TurnState,
     progress: Progress,
+    losses: Losses,
     /// Why the current turn was stopped, if it was.
     stopped: Option<StopReason>,
     abandoned: usize,
@@ -75,6 +83,7 @@ impl Model {
         let mut model = Self {
             turn: TurnState::New,
             progress: fresh(usize::MAX),
+            losses: Losses::default(),
             stopped: None,
             abandoned: 0,
             is_waiting: false,
@@ -103,7 +112,9 @@ impl Model {
         if matches!(&input, Input::Start { wait, .. } if wait.is_some() != self.is_waiting) {
             return false;
         }
-        let Some((turn, effects)) = self.turn.next(self.progress.at, input) else { return false };
+        let Some((turn, effects)) = self.turn.next(self.progress.at, self.losses, input) else {
+            return false;
+        };
         let mut may_be_refused = true;
         for effect in effects {
             let is_append = matches!(effect, Effect::Append(_));
@@ -127,9 +138,11 @@ impl Model {
                     // A turn that is queued has no driver to be stopped.
                     self.stopped = (!turn.is_owned()).then_some(StopReason::Superseded);
                 }
+                Effect::SetLosses(losses) => self.losses = losses,
                 Effect::Abandon => self.abandoned += 1,
                 Effect::StoreWakeRequest(_)
                 | Effect::Delay(_)
+                | Effect::BackOff(_)
                 | Effect::ChangeWait(WaitChange::Begin { .. }) => {
                     assert!(matches!(turn, TurnState::Parked { .. }));
                 }
@@ -181,7 +194,9 @@ fn any_sequence_of_inputs_keeps_the_turn_and_its_task_in_step() {
                 assert_eq!((turn, at), (&TurnState::Lost, was_at), "seed {seed}");
             }
             assert_eq!(model.stopped.is_none(), turn.is_owned(), "seed {seed}: {turn:?}");
-            assert!(turn.attempts() <= Some(MAX_ATTEMPTS), "seed {seed}: {turn:?}");
+            let counted = model.losses.counted;
+            assert!(counted < MAX_ATTEMPTS, "seed {seed}: {turn:?}");
+            assert!(turn.attempts().is_none_or(|it| counted <= it), "seed {seed}: {turn:?}");
             assert!(model.abandoned <= usize::from(at.state.is_terminal()), "seed {seed}");
             let in_step = match turn {
                 TurnState::New => false,
@@ -207,7 +222,7 @@ fn any_sequence_of_inputs_keeps_the_turn_and_its_task_in_step() {
     }
     assert_eq!(
         transitions.len(),
-        33,
+        34,
         "the sequences must reach every pair of states that has a transition"
     );
 }
@@ -264,5 +279,40 @@ fn a_turn_with_no_attempts_left_goes_on_only_if_its_agent_rejoins() {
             rerun: Rerun { rejoins, ..rerun(1) }
         }));
         assert_eq!(model.turn, turn);
+    }
+}
+
+#[test]
+fn only_losses_that_may_be_the_turns_fault_count_and_a_limit_of_one_allows_no_rerun() {
+    let lost = |is_excused| Interruption::WorkerLost { is_excused };
+    let parked = TurnState::Parked { attempts: 1 };
+    for (cause, max_attempts, before, turn, counted) in [
+        (Interruption::Drain, 3, 2, TurnState::Queued { attempts: 1 }, 2),
+        (Interruption::Drain, 1, 0, TurnState::Done, 0),
+        (Interruption::Crash, 3, 1, parked.clone(), 2),
+        (Interruption::Crash, 3, 2, TurnState::Done, 2),
+        (lost(false), 3, 0, parked.clone(), 1),
+        (lost(true), 3, 2, parked, 2),
+        (lost(true), 1, 0, TurnState::Done, 0),
+    ] {
+        let mut model = Model::running();
+        model.losses.counted = before;
+        let rerun = rerun(max_attempts);
+        assert!(model.apply(Input::CutShort { reason: "lost".into(), cause, rerun }));
+        assert_eq!((model.turn, model.losses.counted), (turn, counted), "{cause:?}");
+    }
+}
+
+#[test]
+fn an_answer_and_a_wait_each_clear_the_losses() {
+    let begin = WaitState::default().begin(Awaited { children: AwaitedChildren::All, until: None });
+    let answer = Input::Message { request: request(), after: 3, has_slot: true };
+    for inputs in
+        [vec![status(TaskState::InputRequired, false), answer], vec![Input::Park(request(), begin)]]
+    {
+        let mut model =
+            Model { losses: Losses { counted: 2, is_suspect: true }, ..Model::running() };
+        assert!(inputs.into_iter().all(|input| model.apply(input)));
+        assert_eq!(model.losses, Losses::default());
     }
 }

@@ -180,6 +180,6 @@ async fn a_rolling_restart_under_load_fails_no_task() {
         over.set(true);
     };
     tokio::join!(join_all((0..12).map(&user)), operator);
-    assert!(retries.get() > 0 && setup.log().contains("taking over"));
+    assert!(retries.get() > 0 && setup.log().contains("outlasted the drain"));
     assert_eq!(servers[0].client().list(json!({})).await.unwrap().total_size, done.get());
 }

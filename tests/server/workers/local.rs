@@ -3,6 +3,7 @@
 use rustix::process::{Pid, Signal, kill_process, test_kill_process};
 
 use super::*;
+use crate::commands::Shell;
 
 const NOTING: &str =
     r#"echo "$$ ${A2AD_URL#http://} $A2AD_KEY" >> runs; echo hello; exec sleep 600"#;
@@ -124,4 +125,53 @@ async fn a_turn_whose_process_gets_term_along_with_the_server_runs_again() {
         let task = server.client().settled(&id).await;
         assert_eq!((turn.attempt, task.state()), (2, TaskState::Completed));
     }
+}
+
+#[tokio::test]
+async fn operators_see_how_the_process_of_a_lost_worker_ended() {
+    let args = ["--worker", NOTING, "--lease", SHORT_LEASE, "--admin-listen", "127.0.0.1:0"];
+    let setup = Setup::new(&args);
+    let (server, mut current) = tokio::join!(setup.start(), stand_in(&setup, 0));
+    for (next, expected) in
+        [(1, "was killed by signal 9"), (2, "silent for most of the lease of 3s")]
+    {
+        let (process, worker) = &mut current;
+        let done = send(&server.client(), Message::user("hi"));
+        let id = worker.turn().await.task_id;
+        match next {
+            1 => kill_process(*process, Signal::KILL).unwrap(),
+            _ => worker.freeze(true),
+        }
+        assert_eq!(
+            said(&done.await.unwrap()),
+            "The agent's worker stopped while the task was running."
+        );
+        let shown = Shell::at(server.admin.unwrap()).run(&format!("tasks show {id}")).await;
+        assert_has(&shown, expected);
+        assert!(setup.log().lines().any(|line| line.contains(&id) && line.contains(expected)));
+        current = stand_in(&setup, next).await;
+    }
+}
+
+#[tokio::test]
+async fn a_draining_process_has_a_successor_at_once_and_is_ended_if_it_lingers() {
+    let setup = Setup::new(&["--worker", NOTING, "--lease", SHORT_LEASE]);
+    let (server, (process, mut old)) = tokio::join!(setup.start(), stand_in(&setup, 0));
+    let first = send(&server.client(), Message::user("one"));
+    let turn = old.turn().await;
+    old.send(FromWorker { draining: true, ..Default::default() });
+
+    let (successor, mut new) = stand_in(&setup, 1).await;
+    let second = send(&server.client(), Message::user("two"));
+    let next = new.turn().await;
+    new.report(&next, [finished()]);
+    assert_eq!(second.await.unwrap().state(), TaskState::Completed);
+
+    old.report(&turn, [finished()]);
+    assert_eq!(first.await.unwrap().state(), TaskState::Completed);
+    assert_eq!(old.ending().await, Code::Ok);
+    gone(process).await;
+    server.logged("the worker that was draining was stopped").await;
+    test_kill_process(successor).unwrap();
+    assert_eq!(std::fs::read_to_string(setup.path("runs")).unwrap().lines().count(), 2);
 }

@@ -89,3 +89,64 @@ async fn a_turn_does_not_wait_for_a_frozen_worker_while_another_has_room() {
     let _sent = send(&caller(&server, "alice"), Message::user("hi"));
     assert_eq!(healthy.turn().await.attempt, 1);
 }
+
+#[tokio::test]
+async fn a_long_rerun_holds_the_next_one_up_for_only_a_lease() {
+    let server = setup(&["--max-attempts", "3", "--lease", SHORT_LEASE]).start().await;
+    let alice = caller(&server, "alice");
+    alice.start("one").await;
+    alice.start("two").await;
+    let mut lost = connect(&server, 2).await;
+    lost.turn().await;
+    lost.turn().await;
+    let began = std::time::Instant::now();
+    drop(lost);
+    let mut worker = connect(&server, 2).await;
+    assert_eq!([worker.turn().await.attempt, worker.turn().await.attempt], [2, 2]);
+    assert!(began.elapsed().as_secs() >= 3);
+}
+
+#[tokio::test]
+async fn a_turn_that_keeps_giving_up_during_the_drain_delay_is_free_only_once() {
+    let server = setup(&["--max-attempts", "2", "--drain-delay", "10m"]).start().await;
+    let mut worker = connect(&server, 1).await;
+    let done = send(&caller(&server, "alice"), Message::user("hi"));
+    let mut turn = worker.turn().await;
+    server.signal(Signal::TERM);
+    until_ready(&server, false).await;
+    for attempt in [2, 3] {
+        worker.report(&turn, [action(Action::CutShort("lost".into()))]);
+        turn = worker.turn().await;
+        assert_eq!(turn.attempt, attempt);
+    }
+    worker.report(&turn, [action(Action::CutShort("lost".into()))]);
+    assert_eq!(said(&done.await.unwrap()), "lost");
+}
+
+#[tokio::test]
+async fn a_rerun_gets_the_child_that_it_awaits_only_once_no_other_rerun_is_at_work() {
+    let setup = setup(&["--config", "a2ad.toml", "--max-attempts", "2"]);
+    let server = setup.file("a2ad.toml", "calls = ['']").start().await;
+    let alice = caller(&server, "alice");
+    alice.start("one").await;
+    alice.start("two").await;
+    let mut lost = connect(&server, 2).await;
+    lost.turn().await;
+    lost.turn().await;
+    drop(lost);
+
+    let mut worker = connect(&server, 5).await;
+    let parent = worker.turn().await;
+    let call = protocol::Call { key: "a".into(), message: Some("hi".into()), ..Default::default() };
+    worker.report(&parent, [action(Action::Call(call))]);
+    let child = worker.turn().await;
+    worker.report(&parent, [action(Action::AwaitChild("a".into()))]);
+    let other = worker.turn().await;
+    assert_eq!([parent.attempt, child.attempt, other.attempt], [2, 1, 2]);
+    worker.report(&child, [finished()]);
+    alice.settled(&child.task_id).await;
+    let early = tokio::time::timeout(std::time::Duration::from_millis(500), worker.wait()).await;
+    assert!(early.is_err(), "{early:?}");
+    worker.report(&other, [finished()]);
+    assert!(matches!(worker.next().await, Order::SettledChild(_)));
+}

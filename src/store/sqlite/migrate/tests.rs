@@ -12,7 +12,7 @@ use crate::task::{AwaitedChildren, News, Phase, WaitChange, WokenBy};
 const FORMAT_2: &str = "
     WITH t (key, state, seq, attempt, owner, version) AS (VALUES
         (1, 2, 2, 1, 5, 9),    -- running
-        (2, 2, 2, 1, 0, 9),    -- handed over by a drain
+        (2, 2, 2, 3, 0, 9),    -- handed over by a drain, in its third attempt
         (3, 2, 2, 1, 5, -9),   -- seized for a cancel
         (4, 1, 1, 0, 5, 9),    -- queued
         (5, 2, 3, 0, 5, 9),    -- woken by its children, and queued
@@ -49,11 +49,11 @@ fn migrated() -> Connection {
 #[test]
 fn each_unfinished_turn_gets_its_phase_due_time_and_owner() {
     let db = migrated();
-    let turn =
-        |phase, due, owner: Option<_>| StoredTurn { phase, due, owner: owner.map(ReplicaId) };
+    let turn = |phase, due, owner: Option<_>| StoredTurn::new(phase, due, owner.map(ReplicaId));
+    let losses = crate::task::Losses { counted: 2, is_suspect: false };
     let expected = [
         Some(turn(Phase::Running, Some(10), Some(5))),
-        Some(turn(Phase::Running, Some(20), Some(0))),
+        Some(StoredTurn { losses, ..turn(Phase::Running, Some(20), Some(0)) }),
         Some(turn(Phase::Canceling, Some(30), Some(5))),
         Some(turn(Phase::Queued, Some(40), None)),
         Some(turn(Phase::Queued, Some(50), None)),

@@ -36,13 +36,16 @@ CREATE TABLE cards (
 
 -- One row for each turn that has not ended: see src/store/turns.rs.
 CREATE TABLE turns (
-    task     INTEGER PRIMARY KEY,
-    agent    TEXT NOT NULL,
-    caller   TEXT NOT NULL,
-    phase    INTEGER NOT NULL, -- queued (1), running (2), parked (3) or canceling (4)
-    due      INTEGER,
-    owner    INTEGER,
-    is_child INTEGER NOT NULL  -- this is worked out only for a turn that is stored with no owner
+    task       INTEGER PRIMARY KEY,
+    agent      TEXT NOT NULL,
+    caller     TEXT NOT NULL,
+    phase      INTEGER NOT NULL, -- queued (1), running (2), parked (3) or canceling (4)
+    due        INTEGER,
+    owner      INTEGER,
+    is_child   INTEGER NOT NULL, -- this is worked out only for a turn that is stored with no owner
+    -- See src/task/rerun.rs.
+    losses     INTEGER NOT NULL DEFAULT 0,
+    is_suspect INTEGER NOT NULL DEFAULT 0
 ) STRICT;
 
 -- A turn is in at most one of these indexes.
@@ -103,12 +106,14 @@ SELECT t.key, t.id, c.parent, c.call_key, substr(t.scope, 1, instr(t.scope, '/')
 FROM children c CROSS JOIN tasks t ON t.key = c.child;
 
 -- In format 2, a negative version meant a cancel, and a turn with no attempt was queued in its owner's memory.
-INSERT INTO turns (task, agent, caller, phase, due, owner, is_child)
+-- Every earlier attempt counted against the limit.
+INSERT INTO turns (task, agent, caller, phase, due, owner, is_child, losses)
 SELECT t.key, substr(scope, 1, instr(scope, '/') - 1), substr(scope, instr(scope, '/') + 1),
        CASE WHEN version < 0 THEN 4 WHEN attempts = 0 THEN 1 ELSE 2 END,
        stamp,
        CASE WHEN version < 0 OR attempts <> 0 THEN owner END,
-       t.key IN (SELECT child FROM links)
+       t.key IN (SELECT child FROM links),
+       max(attempts - 1, 0)
 FROM tasks t WHERE owner IS NOT NULL;
 
 UPDATE tasks SET version = -version WHERE owner IS NOT NULL AND version < 0;

@@ -64,19 +64,23 @@ CREATE INDEX a2ad_links_by_cancel_due ON a2ad_links (agent, cancel_due) WHERE ca
 
 -- One row for each turn that has not ended. It is queued (1), running (2), parked (3) or being canceled (4).
 CREATE TABLE a2ad_turns (
-    task     uuid PRIMARY KEY,
-    agent    text COLLATE "C" NOT NULL,
-    caller   text COLLATE "C" NOT NULL,
-    phase    integer NOT NULL,
-    due      bigint,
-    owner    bigint,
-    is_child boolean NOT NULL -- This is kept up only while the turn has no owner.
+    task       uuid PRIMARY KEY,
+    agent      text COLLATE "C" NOT NULL,
+    caller     text COLLATE "C" NOT NULL,
+    phase      integer NOT NULL,
+    due        bigint,
+    owner      bigint,
+    is_child   boolean NOT NULL, -- This is kept up only while the turn has no owner.
+    -- src/task/rerun.rs says what these two mean.
+    losses     integer NOT NULL DEFAULT 0,
+    is_suspect boolean NOT NULL DEFAULT false
 );
 
 -- In format 2, a negative version marked a cancel, and a turn that had not started had the attempt 0.
+-- Every earlier attempt counted against the limit.
 INSERT INTO a2ad_turns
 SELECT id, agent, caller, CASE WHEN version < 0 THEN 4 WHEN attempts = 0 THEN 1 ELSE 2 END, stamp,
-       CASE WHEN version < 0 OR attempts <> 0 THEN owner END, id IN (SELECT child FROM a2ad_links)
+       CASE WHEN version < 0 OR attempts <> 0 THEN owner END, id IN (SELECT child FROM a2ad_links), greatest(attempts - 1, 0)
 FROM a2ad_tasks WHERE owner IS NOT NULL;
 UPDATE a2ad_tasks SET version = -version WHERE owner IS NOT NULL AND version < 0;
 
