@@ -215,7 +215,7 @@ def test_a_result_can_be_answered_in_two_ways():
         (lambda turn: turn.call(1, "self", "hi"), "key must be a str"),
         (lambda turn: turn.call("a", print, "hi"), "names its agent"),
         (lambda turn: turn.call("a", "self", {"city": "Oslo"}), "a dict with parts"),
-        (lambda turn: turn.call("a", "self", "x" * (5 << 20)), "a call has"),
+        (lambda turn: turn.call("a", "self", "x" * (17 << 20)), "a call has"),
         (lambda turn: turn.await_child("a"), "no call has that key"),
         (lambda turn: turn.call("a", "self", "curious") or turn.wait(children="all"), "wait for ever"),
         (lambda turn: turn.call("a", "self", "tree 8") or turn.wait(children="all"), "8 levels"),

@@ -139,3 +139,35 @@ def test_data_and_files_can_be_sent_and_artifacts_found_by_name():
         lambda turn: turn.reply(data=turn.artifacts_named("data") + turn.artifacts_named("x")), "", after=first
     )
     assert found.message["parts"] == [{"data": [[first.task["id"], artifact]]}]
+
+
+def sleeper(clock, longest=86400):
+    def sleep(turn):
+        deadline = turn.state.setdefault("deadline", clock(turn) + 86400)
+        if clock(turn) < deadline:
+            return turn.wait(seconds=min(deadline - clock(turn), longest))
+        return str(turn.wakes)
+
+    return sleep
+
+
+def test_skipped_timers_move_the_turns_clock_for_the_whole_conversation():
+    assert send(sleeper(lambda turn: turn.now(), 3600), "hi").text == "24"
+    slept = send(sleeper(lambda turn: turn.now()), "hi")
+    assert slept.text == "1"
+    ahead = send(lambda turn: str(turn.now() - time.time()), "hi", after=slept)
+    assert float(ahead.text) == pytest.approx(86400, abs=60)
+
+
+def test_a_deadline_on_the_real_clock_fails_with_advice(monkeypatch):
+    monkeypatch.setattr("a2ad._test_server._MAX_WAKES", 100)
+    with pytest.raises(RuntimeError, match=r"the same moment.*turn\.now\(\)"):
+        send(sleeper(lambda turn: time.time()), "hi")
+    with pytest.raises(RuntimeError, match=r"woken 100 times.*turn\.now\(\)"):
+        send(sleeper(lambda turn: time.time(), 3600), "hi")
+
+
+def test_a_write_may_be_as_large_as_on_the_server():
+    assert len(send(lambda turn: turn.write("x" * (5 << 20)), "hi").text) == 5 << 20
+    with pytest.raises(ValueError, match="the server takes 16777216"):
+        send(lambda turn: turn.write("x" * (16 << 20)), "hi")

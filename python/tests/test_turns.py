@@ -1,5 +1,6 @@
 """What an agent can read, emit and return."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -166,3 +167,12 @@ def test_a_plain_function_is_stopped_at_its_next_call(serve):
     wait_for(lambda: output(server.task(task_id)))
     server.cancel(task_id)
     server.wait_for_log("stopped: canceled")
+
+
+def test_a_turns_clock_is_the_real_one(server):
+    began = time.time()
+    assert began + 0.2 <= float(said(server.send("nap 0.2"))) <= time.time()
+
+
+def test_one_write_may_have_several_mebibytes(server):
+    assert output(server.send(f"flood 1 {5 << 20}")) == ["x" * (5 << 20)]

@@ -22,17 +22,22 @@ class Sender(Protocol):
 
     async def pace(self) -> None: ...
 
+    def now(self) -> float: ...
+
 
 class Attempt:
     def __init__(self, request: Proto, sender: Sender) -> None:
         self.request = request
         self.pace = sender.pace
+        self.now = sender.now
         self.size_limit = sender.size_limit
         self.stop_reason: str | None = None
         # Once this is true, the server wants no more reports.
         self.over = False
         # This interrupts the agent. Whoever runs the agent sets it.
         self.interrupt: Callable[[], object] = lambda: None
+        # This is told when a thread of the turn starts (1) or ends (-1). Whoever runs the agent may set it.
+        self.count_thread: Callable[[Attempt, int], None] = lambda attempt, change: None
         # The error of the protocol that the client gets if the turn fails, as the fields of a `Refusal`.
         self.refusal: dict[str, Any] | None = None
         self._sender = sender

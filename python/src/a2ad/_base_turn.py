@@ -164,6 +164,10 @@ class BaseTurn:
         """
         return self._attempt.stop_reason
 
+    def now(self) -> float:
+        """Returns the time as `time.time()` does. In `a2ad.testing`, timers that are skipped move it on."""
+        return self._attempt.now()
+
     def reply(self, text: str | None = None, *, data: Any = None) -> Outcome:
         """Answers with a message. That makes no task if nothing came before it, and otherwise completes the task."""
         if text is None and data is None:

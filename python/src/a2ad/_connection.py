@@ -1,6 +1,6 @@
 """One gRPC stream to the server.
 
-Threads do the reading and the writing, so that pings are answered while the agent blocks its event loop.
+Threads do the reading and the writing, so that the lease is kept while the agent blocks its event loop.
 """
 
 import asyncio
@@ -16,7 +16,8 @@ from typing import Any
 import grpc
 
 from ._endpoint import Endpoint
-from ._schema import FromServer, FromWorker, Proto, field
+from ._schema import FromServer, FromWorker, Proto, Report, field
+from ._stack_dump import dump_stacks_after
 from ._threads import on_thread
 
 _METHOD = "/a2ad.worker.v1.WorkerService/Work"
@@ -40,10 +41,10 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         # Callbacks on the loop, and the turns that they start, would otherwise get the empty context of a thread.
         self._context = contextvars.copy_context()
-        self._lease = _WELCOME_SECONDS
+        self.lease = _WELCOME_SECONDS
         self._heard_at = time.monotonic()
         self._ending = (grpc.StatusCode.UNAVAILABLE, "the connection was closed")
-        self._closed = False
+        self.closed = False
         self._changed: queue.SimpleQueue[None] = queue.SimpleQueue()
 
         # Messages that come while the loop is busy share one wake-up.
@@ -53,7 +54,10 @@ class Connection:
         # This holds encoded reports. An empty entry only wakes the writer.
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._ping = 0
-        self._draining = False
+        self._pong = 0
+        # This is true from when the loop may be stuck until it runs again.
+        self._holds_pongs = False
+        self.draining = False
         # Each counter is written by one thread alone, so neither needs a lock.
         self._queued_bytes = 0
         self._sent_bytes = 0
@@ -72,9 +76,39 @@ class Connection:
 
     def drain(self) -> None:
         """Asks for no more turns. A signal handler may call this."""
-        self._draining = True
+        self.draining = True
         self._outbox.put(b"")
         self._changed.put(None)
+
+    def hold_pongs(self) -> None:
+        """Answers no ping until the loop has run. Any thread may call this.
+
+        The server gives a quiet worker a turn only after a pong. Until then the turn can go to another worker, or back
+        to the queue, with no loss of an attempt. A turn that has been sent cannot be given back.
+        """
+        if not self._holds_pongs:
+            self._holds_pongs = True
+            self._on_loop(self._release_pongs)
+
+    def _release_pongs(self) -> None:
+        self._holds_pongs = False
+        self._answer_ping()
+
+    def _answer_ping(self) -> None:
+        if not self._holds_pongs and self._pong != self._ping:
+            self._pong = self._ping
+            self._outbox.put(b"")
+
+    def undelivered(self) -> list[Proto]:
+        """Returns the messages that wait for the loop. Any thread may call this."""
+        return list(self._inbox.copy())
+
+    def cut_short(self, turn: int, reason: str) -> None:
+        """Gives a turn up in place of the loop, which must be blocked."""
+        self.send(Report(turn=turn, cut_short=reason).SerializeToString())
+
+    def now(self) -> float:
+        return time.time()
 
     def send(self, report: bytes) -> None:
         encoded = field(2, report)
@@ -84,7 +118,7 @@ class Connection:
     async def pace(self) -> None:
         """Waits while too much is unsent, and now and then lets the other turns run."""
         self._events += 1
-        if self._queued_bytes - self._sent_bytes > _UNSENT_LIMIT and not self._closed:
+        if self._queued_bytes - self._sent_bytes > _UNSENT_LIMIT and not self.closed:
             self._room.clear()
             # The writer may have emptied the outbox before it could see that somebody waits.
             if self._queued_bytes - self._sent_bytes > _UNSENT_LIMIT:
@@ -95,7 +129,7 @@ class Connection:
             await asyncio.sleep(0)
 
     def _close(self) -> None:
-        self._closed = True
+        self.closed = True
         self._outbox.put(b"")
         self._changed.put(None)
 
@@ -111,17 +145,32 @@ class Connection:
             call = work(self._batches(), metadata=self._endpoint.metadata)
             reader = threading.Thread(target=self._read, args=(call,), name="a2ad-reader", daemon=True)
             reader.start()
-            while not self._closed and (left := self._deadline() - time.monotonic()) > 0:
-                with contextlib.suppress(queue.Empty):
-                    self._changed.get(timeout=left)
-            silent = not self._closed
+            self._keep_lease()
+            silent = not self.closed
             call.cancel()
             reader.join()
         if silent:
-            self._ending = (grpc.StatusCode.UNAVAILABLE, f"the server was silent for {self._lease:g} s")
+            self._ending = (grpc.StatusCode.UNAVAILABLE, f"the server was silent for {self.lease:g} s")
+
+    def _keep_lease(self) -> None:
+        while not self.closed and (left := self._deadline() - time.monotonic()) > 0:
+            if self._endpoint.is_local:
+                # If a native call keeps this thread from running, the log shows it before the server kills the worker.
+                dump_stacks_after(self.lease / 2)
+            step = self.lease / 8
+            began = time.monotonic()
+            with contextlib.suppress(queue.Empty):
+                self._changed.get(timeout=min(left, step))
+            if time.monotonic() - began > 2 * step:
+                # This process has stood still, so the reader needs a moment to see what came meanwhile.
+                self._heard_at = max(self._heard_at, time.monotonic() - self.lease + step)
+            if self._holds_pongs:
+                # Any message shows the server that the worker is alive.
+                self._outbox.put(b"")
+        dump_stacks_after(None)
 
     def _deadline(self) -> float:
-        return self._heard_at + (_DRAINING_WELCOME_SECONDS if self._draining and not self.welcomed else self._lease)
+        return self._heard_at + (_DRAINING_WELCOME_SECONDS if self.draining and not self.welcomed else self.lease)
 
     def _read(self, call: Any) -> None:
         try:
@@ -129,13 +178,16 @@ class Connection:
                 self._heard_at = time.monotonic()
                 message = FromServer.FromString(data)
                 if not self.welcomed:
-                    self._lease = message.welcome.lease_millis / 1000
+                    self.lease = message.welcome.lease_millis / 1000
                     self.size_limit = message.welcome.size_limit
                     self.welcomed = True
                     self._changed.put(None)
+                if message.stops:
+                    # The stopped turn may be blocking the loop.
+                    self.hold_pongs()
                 if message.ping:
                     self._ping = message.ping
-                    self._outbox.put(b"")
+                    self._answer_ping()
                 if message.turns or message.answers or message.stops or message.abandoned or message.settled_children:
                     self._inbox.append(message)
                     if not self._delivery_due:
@@ -160,16 +212,16 @@ class Connection:
         iteration of the loop has produced.
         """
         yield self._hello
-        while not self._closed:
+        while not self.closed:
             reports = [self._outbox.get()]
             size = len(reports[0])
             while size < _BATCH_BYTES and not self._outbox.empty():
                 reports.append(self._outbox.get())
                 size += len(reports[-1])
-            if self._closed:
+            if self.closed:
                 return
             # The pong goes with the next batch, and so overtakes the reports that still wait.
-            reports.append(FromWorker(pong=self._ping, draining=self._draining).SerializeToString())
+            reports.append(FromWorker(pong=self._pong, draining=self.draining).SerializeToString())
             yield b"".join(reports)
             self._sent_bytes += size
             if not self._room.is_set():

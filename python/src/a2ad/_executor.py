@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import weakref
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +11,7 @@ from . import _schema as schema
 from ._attempt import Attempt, log
 from ._executor_output import ExecutorOutput
 from ._late_events import LateEvents, is_work_out_of_reach
+from ._loop import context_of
 from ._sdk_v0_3 import SdkV03
 from ._sdk_v1 import SdkV1
 
@@ -135,7 +136,7 @@ class ExecutorRunner:
                 task = schema.Task(id=context.task_id, context_id=context.context_id, status={"state": schema.WORKING})
                 context.current_task = self._sdk.task(task)
             await asyncio.wait_for(self._executor.cancel(context, queue), _CANCEL_SECONDS)
-        except Exception as error:
+        except (Exception, SystemExit, KeyboardInterrupt) as error:
             log.warning("task %s is canceled, though the executor's cancel raised %r", context.task_id, error)
 
 
@@ -211,15 +212,7 @@ async def _await_late_output(output: ExecutorOutput, queue: "weakref.ref[_EventQ
 
 def _tasks_of(execution: object) -> set[asyncio.Task[Any]]:
     """Returns the running asyncio tasks that a call of `execute` has started, directly or through others."""
-    return {task for task in asyncio.all_tasks() if _context_of(task).get(_execution) is execution}
-
-
-def _context_of(task: asyncio.Task[Any]) -> Context:
-    if get_context := getattr(task, "get_context", None):
-        context: Context = get_context()
-        return context
-    # Before Python 3.12, only the garbage collector shows a task's context.
-    return next((each for each in gc.get_referents(task) if isinstance(each, Context)), Context())
+    return {task for task in asyncio.all_tasks() if context_of(task).get(_execution) is execution}
 
 
 def _give_up(output: ExecutorOutput, problem: str) -> None:

@@ -11,19 +11,38 @@ from typing import Any
 
 # The handlers that the worker's own have replaced, by signal.
 _replaced: dict[int, Any] = {}
+# The worker's own handlers, by signal.
+_installed: dict[int, object] = {}
 # The signals that each thread has blocked for its fork.
 _forking = threading.local()
+
+
+def is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def is_ctrl_c(error: BaseException) -> bool:
+    """Says whether an exception is taken for a real Ctrl-C, which it can be only under Python's own handler."""
+    is_pythons = is_main_thread() and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return is_pythons and isinstance(error, KeyboardInterrupt)
+
+
+def may_raise_on_signal() -> bool:
+    """Says whether SIGTERM or SIGINT could raise an exception on this thread. The worker's own handlers never do."""
+    numbers = (signal.SIGTERM, signal.SIGINT)
+    return is_main_thread() and any(signal.getsignal(number) is not _installed.get(number) for number in numbers)
 
 
 @contextlib.contextmanager
 def handling_stop_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
     """Handles SIGTERM and SIGINT, unless this is not the main thread, which alone can."""
-    if threading.current_thread() is not threading.main_thread():
+    if not is_main_thread():
         yield
         return
     try:
         for number in (signal.SIGTERM, signal.SIGINT):
             _replaced[number] = signal.signal(number, handler) or signal.SIG_DFL
+            _installed[number] = handler
         with _waking_loop():
             yield
     finally:
@@ -48,6 +67,7 @@ def _waking_loop() -> Iterator[None]:
 
 
 def _restore() -> None:
+    _installed.clear()
     while _replaced:
         signal.signal(*_replaced.popitem())
 

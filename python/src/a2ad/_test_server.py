@@ -18,17 +18,28 @@ Memories: TypeAlias = dict[tuple[str | None, str], str]
 _MAX_DEPTH = 8
 # Idle time is skipped here, so an agent that always waits again would otherwise hang its test.
 _MAX_WAKES = 10_000
+# This many waits in a row for one moment of the real clock show a deadline that skipping cannot reach.
+_MAX_WAITS_FOR_ONE_MOMENT = 20
+_CLOCK_ADVICE = "a2ad.testing skips timers, which does not move time.time(), so keep a deadline with turn.now()"
 
 
 class Server:
     def __init__(
-        self, root: StoredTask, agent: Agent, agents: Mapping[str, Agent], others: list[Proto], memories: Memories
+        self,
+        root: StoredTask,
+        agent: Agent,
+        agents: Mapping[str, Agent],
+        others: list[Proto],
+        memories: Memories,
+        skipped: float,
     ) -> None:
         self.root = root
         self.runners: dict[str | None, Runner] = {name: runner_for(callee) for name, callee in agents.items()}
         self.runners[None] = runner_for(agent)
         self.others = others
         self.memories = memories
+        # The seconds by which skipped timers have put the turns' clock ahead of the real one.
+        self.skipped = skipped
         self.changed = asyncio.Event()
         self._turns: list[_Turn] = []
         self._counted_at = time.monotonic()
@@ -65,7 +76,9 @@ class Server:
                         child.wait, child.is_due = None, False
             stored.wake_if_due()
             if stored.request.wakes > _MAX_WAKES:
-                raise RuntimeError(f"a task was woken {_MAX_WAKES} times, and still has not ended")
+                raise RuntimeError(f"a task was woken {_MAX_WAKES} times, and still has not ended: {_CLOCK_ADVICE}")
+            if stored.waits_for_one_moment > _MAX_WAITS_FOR_ONE_MOMENT:
+                raise RuntimeError(f"a task waits for the same moment again and again: {_CLOCK_ADVICE}")
             if stored.is_due:
                 stored.is_due = False
                 self._turns.append(_Turn(self, stored))
@@ -91,6 +104,7 @@ class Server:
         """Moves on to the next timer. Returns false if there is none."""
         if (seconds := self._next_timer()) is not None:
             self._count_down(seconds)
+            self.skipped += seconds
         return seconds is not None
 
     async def _await_change_or_timer(self) -> None:
@@ -106,7 +120,8 @@ class Server:
 class _Turn:
     """Runs one turn, and applies its reports to its task."""
 
-    size_limit = 4 << 20
+    # This is the default of the server's --max-request-size.
+    size_limit = 16 << 20
 
     def __init__(self, server: Server, stored: StoredTask) -> None:
         self._server = server
@@ -137,6 +152,9 @@ class _Turn:
 
     async def pace(self) -> None:
         await asyncio.sleep(0)
+
+    def now(self) -> float:
+        return time.time() + self._server.skipped
 
     def send(self, report: bytes) -> None:
         was_settled = self._stored.is_settled
@@ -178,7 +196,7 @@ class _Turn:
         elif action == "wait":
             # The time before this wait must not count against it.
             self._server.count_real_time()
-            self._stored.wait = report.wait
+            self._stored.park(report.wait)
         elif action == "await_child":
             self._child(report.await_child)
             self.awaited.append(report.await_child)

@@ -1,6 +1,7 @@
 """A task as `a2ad.testing` keeps it in memory."""
 
 import copy
+import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,6 +10,8 @@ from . import _schema as schema
 from ._schema import Proto
 
 _PLAIN_TEXT = ("text", "", "")
+# A deadline that is this near may still come while the task is woken again and again.
+_NEAR_SECONDS = 2
 
 
 def new_id() -> str:
@@ -34,6 +37,11 @@ class StoredTask:
     is_due: bool = False
     # The wait of a parked task, whose seconds count down.
     wait: Proto = None
+    # How many timers in a row have counted down to the same moment of the real clock.
+    waits_for_one_moment: int = 0
+    # The seconds of the last timer, and the real time at which it would have ended.
+    _last_seconds: float = 0
+    _last_moment: float = 0
     # These say what children have done since the task was last woken from a wait for them.
     has_news: bool = False
     has_question: bool = False
@@ -105,6 +113,15 @@ class StoredTask:
                 return
             self._taken_answers.add(serialized)
         self.receive(answer, caller)
+
+    def park(self, wait: Proto) -> None:
+        moment = time.time() + wait.seconds
+        is_same_moment = _NEAR_SECONDS < wait.seconds < self._last_seconds and abs(moment - self._last_moment) < 1
+        was_skipped = self.request.woken_by == schema.WOKEN_BY_TIMER
+        self.waits_for_one_moment = self.waits_for_one_moment + 1 if is_same_moment and was_skipped else 0
+        self._last_seconds = wait.seconds
+        self._last_moment = moment
+        self.wait = wait
 
     def wake_if_due(self) -> None:
         if self.wait is None:

@@ -8,6 +8,36 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ._attempt import Attempt
+from ._loop import current_attempt
+
+
+class TurnThreads:
+    """Counts the threads of a worker's turns. The server frees a stopped turn's slot, but its threads run on."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._counts: dict[Attempt, int] = {}
+        self._ended = asyncio.Event()
+
+    def count(self, attempt: Attempt, change: int) -> None:
+        if count := self._counts.pop(attempt, 0) + change:
+            self._counts[attempt] = count
+        else:
+            self._ended.set()
+
+    def is_full(self) -> bool:
+        """Says whether more turns than there are slots have left a thread behind.
+
+        Running turns do not count, since one that awaits a child would keep that child from starting.
+        """
+        return len(self._counts) > self._slots and sum(attempt.over for attempt in self._counts) > self._slots
+
+    async def wait_for_room(self) -> None:
+        while self.is_full():
+            self._ended.clear()
+            await self._ended.wait()
+
 
 def is_async(function: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
@@ -30,6 +60,13 @@ async def on_thread(function: Callable[[], Any]) -> Any:
     done = asyncio.Event()
     result: Any = None
     failure: BaseException | None = None
+    reference = current_attempt.get(None)
+    attempt = reference() if reference else None
+
+    def finish() -> None:
+        done.set()
+        if attempt:
+            attempt.count_thread(attempt, -1)
 
     def work() -> None:
         nonlocal result, failure
@@ -39,9 +76,11 @@ async def on_thread(function: Callable[[], Any]) -> Any:
             failure = error
         # The loop is closed if the worker has ended meanwhile.
         with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(done.set)
+            loop.call_soon_threadsafe(finish)
 
     threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    if attempt:
+        attempt.count_thread(attempt, 1)
     await done.wait()
     if failure is not None:
         raise failure

@@ -11,29 +11,35 @@ import socket
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import TypeAlias
 
 import grpc
 
 from . import _schema as schema
+from . import _watchdog
 from ._agent import Agent, Runner, omits_past, run_turn, runner_for
 from ._attempt import Attempt, log
 from ._checkpoint import Checkpoint
 from ._connection import Connection
 from ._endpoint import Endpoint, FileName
+from ._exit import bound_exit, exit_now
+from ._loop import CLEANUP_SECONDS, current_attempt, run_loop
 from ._schema import JsonObject, Proto
 from ._sdk_v0_3 import without_old_fields
-from ._signals import handling_stop_signals
-from ._threads import call
+from ._signals import handling_stop_signals, is_ctrl_c, is_main_thread
+from ._threads import TurnThreads, call
 
 OnAbandon: TypeAlias = Callable[[str, JsonObject], object]
 
 _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_SECONDS = 5.0
-# On the way out, agents that are still cleaning up get this long.
-_CLEANUP_SECONDS = 3
+# A blocked loop, or threads that leave no room, get this long before the worker gives up on them.
+_GIVE_UP_SECONDS = 60.0
+# A worker that gives up waits this long for the server to take its last reports.
+_LAST_REPORTS_SECONDS = 1.0
+_BLOCKED = "The agent's worker was blocked, and had to stop."
 
 _FATAL_ADVICE = {
     grpc.StatusCode.UNAUTHENTICATED: "check A2AD_KEY or the client certificate",
@@ -60,7 +66,7 @@ def run(
 ) -> None:
     """Runs an agent's turns for a server, and returns once SIGTERM or SIGINT has come and the last turn has ended.
 
-    A second signal ends the process at once.
+    A second signal ends the process at once. Once the program has ended, other threads get five seconds to end too.
     A bad setting, or a server that refuses the worker, raises SystemExit with one line that says why.
 
     Args:
@@ -89,12 +95,17 @@ def run(
     # Python holds back what is printed to a pipe, and a local worker's pipe is the server's log.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
+    status = 1
     try:
-        refusal = asyncio.run(_Worker(runner, endpoint, hello, on_abandon).serve())
+        if problem := _Worker(runner, endpoint, hello, slots, on_abandon).run():
+            raise SystemExit(f"a2ad worker: {problem}")
+        status = 0
     except KeyboardInterrupt:
-        raise SystemExit(128 + signal.SIGINT) from None
-    if refusal:
-        raise SystemExit(f"a2ad worker: {refusal}")
+        status = 128 + signal.SIGINT
+        raise SystemExit(status) from None
+    finally:
+        if is_main_thread():
+            bound_exit(status)
 
 
 def _is_imported_by_new_process() -> bool:
@@ -134,7 +145,9 @@ def _hello(agent: str, slots: int, card: JsonObject | None, omit_past: bool) -> 
 
 
 class _Worker:
-    def __init__(self, runner: Runner, endpoint: Endpoint, hello: bytes, on_abandon: OnAbandon | None) -> None:
+    def __init__(
+        self, runner: Runner, endpoint: Endpoint, hello: bytes, slots: int, on_abandon: OnAbandon | None
+    ) -> None:
         self._runner = runner
         self._endpoint = endpoint
         self._hello = hello
@@ -142,34 +155,107 @@ class _Worker:
         self._connection: Connection | None = None
         self._attempts: dict[int, Attempt] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._threads = TurnThreads(slots)
+        self._loop = asyncio.new_event_loop()
+        # On any other thread, the worker is a guest in a program that is not its to end.
+        self._owns_process = is_main_thread()
+        self._was_signaled = False
+        # Once this is true, the worker ends with its connection.
         self._draining = False
         self._drain_began = asyncio.Event()
 
-    async def serve(self) -> str | None:
-        """Returns why the server refused the worker, or None after a drain."""
-        # The loop's own signal handlers would not run while the agent blocks it.
-        with handling_stop_signals(partial(self._drain, asyncio.get_running_loop())):
-            refusal = await self._stay_connected()
-            if self._tasks:
-                await asyncio.wait(self._tasks, timeout=_CLEANUP_SECONDS)
-        return refusal
+    def run(self) -> str | None:
+        """Returns why the worker cannot go on, or None after a drain."""
+        with _watchdog.watching(self._loop, self._on_stall):
+            return run_loop(self._loop, self._serve(), self._fail_and_interrupt)
 
-    def _drain(self, loop: asyncio.AbstractEventLoop, number: int, _frame: object) -> None:
-        if self._draining:
+    async def _serve(self) -> str | None:
+        # The loop's own signal handlers would not run while the agent blocks it.
+        with handling_stop_signals(self._on_signal):
+            problem = await self._stay_connected()
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=CLEANUP_SECONDS)
+        return problem
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        if self._was_signaled:
             # An exception could be caught by the agent, or wait for its cleanup.
             os._exit(128 + number)
-        self._draining = True
+        self._was_signaled = True
         if number == signal.SIGINT and self._attempts:
-            loop.call_soon_threadsafe(log.warning, "a2ad worker: finishing its turns; press Ctrl-C again to stop now")
-        loop.call_soon_threadsafe(self._drain_began.set)
+            advice = "a2ad worker: finishing its turns; press Ctrl-C again to stop now"
+            self._loop.call_soon_threadsafe(log.warning, advice)
+        self._drain()
+
+    def _drain(self) -> None:
+        self._draining = True
+        self._loop.call_soon_threadsafe(self._drain_began.set)
         if self._connection:
             self._connection.drain()
+
+    def _step_aside(self, reason: str) -> None:
+        """Takes no more turns. A local worker is replaced, and a remote one connects again if it recovers."""
+        if self._connection and not self._connection.draining:
+            log.warning("a2ad worker: taking no more turns, since %s", reason)
+            if self._endpoint.is_local:
+                self._drain()
+            else:
+                self._connection.drain()
+
+    def _on_stall(self, blocker: Attempt | None, seconds: float) -> None:
+        """Runs on the watchdog's thread. A turn that the server still waits for may block the loop for any time."""
+        if not (connection := self._connection):
+            return
+        connection.hold_pongs()
+        turns = self._open_turns(connection)
+        is_stopped = blocker is not None and (
+            blocker.stop_reason is not None or (not blocker.over and blocker.request.id not in turns)
+        )
+        is_overdue = seconds >= _GIVE_UP_SECONDS
+        if is_stopped or is_overdue:
+            self._step_aside("its event loop is blocked")
+        # The agent's cleanup after a drain may block too, so that gets the full time unless its turn was stopped.
+        is_done = self._draining and is_stopped and not turns
+        if is_done or (is_overdue and (is_stopped or not turns)):
+            for turn in turns:
+                connection.cut_short(turn, _BLOCKED)
+            if self._owns_process:
+                self._exit_blocked(connection, seconds)
+
+    def _open_turns(self, connection: Connection) -> set[int]:
+        """Returns the turns that the server waits for, with regard to the messages that the loop has not seen."""
+        if connection.closed:
+            return set()
+        turns = {turn for turn, attempt in self._attempts.copy().items() if not attempt.over}
+        for message in connection.undelivered():
+            turns |= {request.id for request in message.turns}
+            turns -= {stop.turn for stop in message.stops}
+        return turns
+
+    def _exit_blocked(self, connection: Connection, seconds: float) -> None:
+        log.error("a2ad worker: exiting, since its event loop has been blocked for %g s", seconds)
+        deadline = time.monotonic() + _LAST_REPORTS_SECONDS
+        while not connection.closed and time.monotonic() < deadline:
+            time.sleep(0.01)
+        exit_now(1)
+
+    async def _wait_for_room(self, seconds: float) -> bool:
+        """Waits for threads that turns have left behind, unless a drain begins. Returns whether there is room."""
+        waits = [asyncio.create_task(self._threads.wait_for_room()), asyncio.create_task(self._drain_began.wait())]
+        try:
+            await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for wait in waits:
+                wait.cancel()
+        return not self._threads.is_full()
 
     async def _stay_connected(self) -> str | None:
         backoff = _FIRST_BACKOFF_SECONDS
         logged = None
         was_welcomed = False
         while True:
+            if self._threads.is_full() and not await self._wait_for_room(_GIVE_UP_SECONDS) and not self._draining:
+                return "the threads of stopped turns do not end: give the agent's blocking calls a timeout"
             connection = self._connection = Connection(self._endpoint, self._hello, self._receive)
             if self._draining:
                 return None
@@ -227,22 +313,36 @@ class _Worker:
         assert task
         # This is not set sooner, since a task that is canceled before it starts runs none of its code.
         attempt.interrupt = task.cancel
+        attempt.count_thread = self._threads.count
+        current_attempt.set(weakref.ref(attempt))
         try:
+            if self._threads.is_full() and not await self._wait_for_room(_watchdog.STALL_SECONDS):
+                # This turn cannot be given back, so it runs all the same. The drain keeps further ones away.
+                self._step_aside("the threads of stopped turns are still running")
             if not attempt.over:
                 await run_turn(self._runner, attempt)
         except asyncio.CancelledError as error:
             # If the turn still runs, the agent has awaited something that was canceled.
             if not attempt.over:
                 self._fail(attempt, error)
-        except (KeyboardInterrupt, GeneratorExit):
+        except GeneratorExit as error:
+            if not attempt.over:
+                self._fail(attempt, error)
             raise
         except BaseException as error:
+            if is_ctrl_c(error):
+                raise
             self._fail(attempt, error)
         finally:
             self._tasks.discard(task)
             # After a new connection, the same number may belong to another turn.
             if self._attempts.get(attempt.request.id) is attempt:
                 del self._attempts[attempt.request.id]
+
+    def _fail_and_interrupt(self, attempt: Attempt, error: BaseException) -> None:
+        self._fail(attempt, error)
+        attempt.stop_reason = "failed"
+        attempt.interrupt()
 
     def _fail(self, attempt: Attempt, error: BaseException) -> None:
         frames = error.__traceback__
@@ -260,5 +360,5 @@ class _Worker:
 async def _tell_abandoned(on_abandon: OnAbandon, abandoned: Proto) -> None:
     try:
         await call(on_abandon, abandoned.task_id, Checkpoint(abandoned.checkpoint).steps())
-    except Exception:
+    except (Exception, SystemExit, KeyboardInterrupt):
         log.exception("on_abandon raised for task %s", abandoned.task_id)

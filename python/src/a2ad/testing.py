@@ -48,6 +48,7 @@ class Result:
     _tasks: list[StoredTask] = field(repr=False)
     _agents: Mapping[str, Agent] = field(repr=False)
     _memories: Memories = field(repr=False)
+    _skipped: float = field(repr=False)
 
 
 def send(agent: Agent, message: str | JsonObject, **options: Any) -> Result:
@@ -70,6 +71,7 @@ async def send_async(
 
     Whatever an agent raises is raised here, and `unavailable` and `cut_short` raise RuntimeError. So do a refused call
     and a wait that nothing can end. Timers run in real time while a turn is busy, and otherwise pass at once, in order.
+    That moves `turn.now()` on, but not `time.time()`.
 
     Args:
         agent: Anything that `a2ad.run` takes.
@@ -102,7 +104,8 @@ async def send_async(
         memory = after.memory if after else {}
     memories = dict(after._memories) if after else {}
     memories[None, sent.context_id] = to_text(encode(memory, "memory"))
-    await Server(root, agent, agents, [other.task for other in others], memories).run()
+    server = Server(root, agent, agents, [other.task for other in others], memories, after._skipped if after else 0)
+    await server.run()
 
     task = root.task
     written = [schema.text_of(artifact.parts, "") for artifact in task.artifacts if artifact not in before]
@@ -120,4 +123,5 @@ async def send_async(
         _tasks=[root, *others] if root.exists else others,
         _agents=agents,
         _memories=memories,
+        _skipped=server.skipped,
     )

@@ -104,6 +104,13 @@ async def block(turn, seconds):
     await turn.write(" after")
 
 
+async def nap(turn, seconds):
+    deadline = turn.state.setdefault("deadline", turn.now() + float(seconds))
+    if turn.now() < deadline:
+        return turn.wait(seconds=deadline - turn.now())
+    return str(turn.now())
+
+
 async def fork(turn, seconds):
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(10,))
     child.start()
