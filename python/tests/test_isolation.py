@@ -1,8 +1,10 @@
 """One bad turn does not take its neighbours, or its worker."""
 
+import os
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -90,7 +92,7 @@ def test_ctrl_c_still_ends_a_worker_whose_agent_has_taken_the_signal_over(serve,
 
 @both_kinds
 def test_a_local_worker_whose_loop_a_canceled_turn_blocks_is_replaced_and_loses_no_new_turn(local, kind):
-    server = local("--lease", "1m", KIND=kind)
+    server = local("--lease", "1m", KIND=kind, GIVE_UP="1")
     before = pid(server)
     blocker = start_blocking(server, server, "never")
     server.cancel(blocker)
@@ -108,45 +110,65 @@ def test_a_blocked_worker_is_avoided_and_its_turn_still_completes(serve, remote,
     assert said(server.wait_for_state(waiting, "COMPLETED")) == str(other.process.pid)
     (tmp_path / "go").touch()
     assert said(server.wait_for_state(blocker, "COMPLETED")) == str(blocked.process.pid)
-    assert "no more turns" not in blocked.log()
 
 
-def test_a_turn_that_is_still_wanted_may_block_the_loop_for_any_time(serve, remote, tmp_path):
-    server = serve(*REMOTE)
-    running = remote(server, GIVE_UP="1")
-    blocker = start_blocking(server, running, "go")
-    running.wait_for_log("no more turns")
+def outlast_giving_up():
+    """Nothing shows that a worker has let a deadline pass, so this waits for several times the shortened one."""
+    time.sleep(2.5)
+
+
+def test_a_wanted_turn_may_block_the_loop_for_any_time_and_keeps_its_worker(local, tmp_path):
+    server = local(*SHORT_LEASE, GIVE_UP="0.5", GIVE_UP_TURNS="0.5")
+    before = pid(server)
+    blocker = start_blocking(server, server, "go")
+    server.wait_for_log("has blocked the event loop")
+    outlast_giving_up()
     (tmp_path / "go").touch()
     server.wait_for_state(blocker, "COMPLETED")
-    server.wait_for_workers(2)
+    assert pid(server) == before
+
+
+@pytest.mark.parametrize("has_neighbour", [False, True], ids=["alone", "neighbour"])
+def test_a_canceled_turn_whose_blocking_call_returns_costs_no_worker_and_no_turn(local, tmp_path, has_neighbour):
+    server = local(GIVE_UP="0.5" if has_neighbour else "60")
+    before = pid(server)
+    neighbours = [server.start("hold go")] if has_neighbour else []
+    if has_neighbour:
+        server.wait_for_log("holding")
+    server.cancel(start_blocking(server, server, "go"))
+    server.wait_for_log("has blocked the event loop")
+    outlast_giving_up()
+    (tmp_path / "go").touch()
+    for neighbour in neighbours:
+        server.wait_for_state(neighbour, "COMPLETED")
+    assert pid(server) == before
+
+
+def test_a_local_worker_that_stays_blocked_is_replaced_in_the_end_despite_its_other_turns(local):
+    server = local(GIVE_UP_TURNS="1")
+    before = pid(server)
+    neighbour = server.start("hold never")
+    server.wait_for_log("holding")
+    server.cancel(start_blocking(server, server, "never"))
+    server.wait_for_log("a stopped turn has blocked its event loop")
+    server.wait_for_state(neighbour, "FAILED")
+    assert pid(server) != before
+
+
+def test_a_blocked_remote_worker_never_ends_its_process(serve, remote, tmp_path):
+    server = serve(*REMOTE)
+    running = remote(server, GIVE_UP="0.5")
+    server.cancel(start_blocking(server, running, "go"))
+    running.wait_for_log("has blocked the event loop")
+    outlast_giving_up()
+    (tmp_path / "go").touch()
     assert pid(server) == running.process.pid
 
 
-def test_the_neighbours_of_a_canceled_turn_finish_if_the_loop_comes_back(local, tmp_path):
-    server = local()
-    neighbour = server.start("hold go")
-    server.wait_for_log("holding")
-    server.cancel(start_blocking(server, server, "go"))
-    server.wait_for_log("no more turns")
-    (tmp_path / "go").touch()
-    server.wait_for_state(neighbour, "COMPLETED")
-
-
-def test_a_worker_that_stays_blocked_cuts_its_turns_short_and_exits(serve, remote):
-    server = serve(*REMOTE)
-    running = remote(server, GIVE_UP="2")
-    neighbour = server.start("hold never")
-    running.wait_for_log("holding")
-    server.cancel(start_blocking(server, running, "never"))
-    assert running.wait() == 1
-    assert "worker was blocked" in said(server.wait_for_state(neighbour, "FAILED"))
-
-
-def test_a_local_worker_shows_the_native_call_that_holds_the_interpreters_lock(local):
-    server = local(*SHORT_LEASE)
-    pid(server)
-    server.start("hold_lock 6")
-    server.wait_for_log(r"Timeout \((?s:.*)in hold_lock")
+def test_the_programs_own_signal_handler_may_still_exit(serve, remote):
+    running = remote(serve(*REMOTE), EXIT_ON_HUP="1")
+    running.signal(signal.SIGHUP)
+    assert running.wait() == 7
 
 
 def test_a_native_call_within_the_lease_completes_and_is_logged(serve, remote):
@@ -156,36 +178,30 @@ def test_a_native_call_within_the_lease_completes_and_is_logged(serve, remote):
     running.wait_for_log("held the interpreter's lock")
 
 
-@pytest.mark.parametrize(("how", "name"), [("thread", "poller"), ("pool", "asyncio_0")])
-def test_a_lingering_thread_is_named_and_does_not_keep_a_drained_worker_alive(serve, remote, how, name):
+@pytest.mark.parametrize(("how", "name"), [("thread", "poller"), ("pool", "asyncio_0"), ("atexit", "none")])
+def test_a_drained_local_worker_that_lingers_names_its_threads_and_is_replaced(local, how, name):
+    server = local(GIVE_UP="1")
+    before = pid(server)
+    server.send(f"linger {how}")
+    os.kill(before, signal.SIGTERM)
+    server.wait_for_log(f"threads that keep it alive: {name}")
+    assert pid(server) != before
+
+
+@pytest.mark.parametrize("how", ["thread", "pool"])
+def test_a_drained_remote_worker_lets_its_threads_finish(serve, remote, tmp_path, how):
     server = serve(*REMOTE)
-    running = remote(server)
+    running = remote(server, GIVE_UP="0.5")
     server.send(f"linger {how}")
     running.signal(signal.SIGTERM)
-    assert running.wait() == 0
-    assert running.log().endswith(f"for these threads: {name}\natexit ran")
-
-
-def test_an_exit_handler_that_hangs_does_not_keep_a_drained_worker_alive(serve, remote):
-    server = serve(*REMOTE)
-    running = remote(server, EXIT="1")
-    server.send("linger atexit")
-    running.signal(signal.SIGTERM)
-    assert running.wait() == 1
-    assert "in block_until" in running.log()
-
-
-def test_a_program_may_go_on_after_run_has_returned(serve, remote, tmp_path):
-    server = serve(*REMOTE)
-    running = remote(server, AFTERWARDS="go")
-    server.send("linger thread")
-    running.signal(signal.SIGTERM)
-    running.wait_for_log("blocking go")
-    # This outlasts the time that the threads get.
-    time.sleep(1)
+    server.wait_for_log("a worker has drained")
+    outlast_giving_up()
     assert running.process.poll() is None
+    if how == "pool":
+        assert "run has returned" not in running.log()
     (tmp_path / "go").touch()
     assert running.wait() == 0
+    assert running.log().endswith("run has returned\natexit ran")
 
 
 @pytest.mark.parametrize("kind", ["plain", "stepping"])
@@ -194,8 +210,8 @@ def test_slots_bound_the_threads_of_canceled_turns_and_no_turn_is_lost(serve, re
     running = remote(server, KIND=kind, SLOTS="2")
     for number in range(3):
         server.cancel(start_blocking(server, running, f"go{number}"))
-    for _ in range(97):
-        server.cancel(server.start("block go0"))
+    with ThreadPoolExecutor(20) as clients:
+        list(clients.map(lambda _: server.cancel(server.start("block go0")), range(97)))
     assert running.log().count("blocking") <= 4
     waiting = server.start("pid")
     for number in range(3):
@@ -203,20 +219,10 @@ def test_slots_bound_the_threads_of_canceled_turns_and_no_turn_is_lost(serve, re
     assert said(server.wait_for_state(waiting, "COMPLETED")) == str(running.process.pid)
 
 
-def test_a_local_worker_whose_threads_never_end_runs_the_turn_that_it_has_and_is_replaced(local):
-    server = local(KIND="plain", SLOTS="1")
+def test_threads_that_never_end_only_delay_new_turns_and_are_logged(local):
+    server = local(KIND="plain", SLOTS="1", ROOM="0.2")
     before = pid(server)
     for number in range(2):
         server.cancel(start_blocking(server, server, f"never{number}"))
-    assert pid(server) == before
-    assert pid(server) != before
-
-
-def test_a_remote_worker_whose_threads_never_end_exits_and_says_why(serve, remote):
-    server = serve(*REMOTE)
-    running = remote(server, KIND="plain", SLOTS="1", GIVE_UP="1")
-    for number in range(2):
-        server.cancel(start_blocking(server, running, f"never{number}"))
-    assert pid(server) == running.process.pid
-    assert running.wait() == 1
-    assert "threads of stopped turns do not end" in running.log()
+    assert pid(server) == pid(server) == before
+    server.wait_for_log("threads of stopped turns do not end")

@@ -16,8 +16,7 @@ from typing import Any
 import grpc
 
 from ._endpoint import Endpoint
-from ._schema import FromServer, FromWorker, Proto, Report, field
-from ._stack_dump import dump_stacks_after
+from ._schema import FromServer, FromWorker, Proto, field
 from ._threads import on_thread
 
 _METHOD = "/a2ad.worker.v1.WorkerService/Work"
@@ -41,7 +40,7 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         # Callbacks on the loop, and the turns that they start, would otherwise get the empty context of a thread.
         self._context = contextvars.copy_context()
-        self.lease = _WELCOME_SECONDS
+        self._lease = _WELCOME_SECONDS
         self._heard_at = time.monotonic()
         self._ending = (grpc.StatusCode.UNAVAILABLE, "the connection was closed")
         self.closed = False
@@ -57,7 +56,7 @@ class Connection:
         self._pong = 0
         # This is true from when the loop may be stuck until it runs again.
         self._holds_pongs = False
-        self.draining = False
+        self._draining = False
         # Each counter is written by one thread alone, so neither needs a lock.
         self._queued_bytes = 0
         self._sent_bytes = 0
@@ -76,7 +75,7 @@ class Connection:
 
     def drain(self) -> None:
         """Asks for no more turns. A signal handler may call this."""
-        self.draining = True
+        self._draining = True
         self._outbox.put(b"")
         self._changed.put(None)
 
@@ -102,10 +101,6 @@ class Connection:
     def undelivered(self) -> list[Proto]:
         """Returns the messages that wait for the loop. Any thread may call this."""
         return list(self._inbox.copy())
-
-    def cut_short(self, turn: int, reason: str) -> None:
-        """Gives a turn up in place of the loop, which must be blocked."""
-        self.send(Report(turn=turn, cut_short=reason).SerializeToString())
 
     def now(self) -> float:
         return time.time()
@@ -150,27 +145,23 @@ class Connection:
             call.cancel()
             reader.join()
         if silent:
-            self._ending = (grpc.StatusCode.UNAVAILABLE, f"the server was silent for {self.lease:g} s")
+            self._ending = (grpc.StatusCode.UNAVAILABLE, f"the server was silent for {self._lease:g} s")
 
     def _keep_lease(self) -> None:
         while not self.closed and (left := self._deadline() - time.monotonic()) > 0:
-            if self._endpoint.is_local:
-                # If a native call keeps this thread from running, the log shows it before the server kills the worker.
-                dump_stacks_after(self.lease / 2)
-            step = self.lease / 8
+            step = self._lease / 8
             began = time.monotonic()
             with contextlib.suppress(queue.Empty):
                 self._changed.get(timeout=min(left, step))
             if time.monotonic() - began > 2 * step:
                 # This process has stood still, so the reader needs a moment to see what came meanwhile.
-                self._heard_at = max(self._heard_at, time.monotonic() - self.lease + step)
+                self._heard_at = max(self._heard_at, time.monotonic() - self._lease + step)
             if self._holds_pongs:
                 # Any message shows the server that the worker is alive.
                 self._outbox.put(b"")
-        dump_stacks_after(None)
 
     def _deadline(self) -> float:
-        return self._heard_at + (_DRAINING_WELCOME_SECONDS if self.draining and not self.welcomed else self.lease)
+        return self._heard_at + (_DRAINING_WELCOME_SECONDS if self._draining and not self.welcomed else self._lease)
 
     def _read(self, call: Any) -> None:
         try:
@@ -178,7 +169,7 @@ class Connection:
                 self._heard_at = time.monotonic()
                 message = FromServer.FromString(data)
                 if not self.welcomed:
-                    self.lease = message.welcome.lease_millis / 1000
+                    self._lease = message.welcome.lease_millis / 1000
                     self.size_limit = message.welcome.size_limit
                     self.welcomed = True
                     self._changed.put(None)
@@ -221,7 +212,7 @@ class Connection:
             if self.closed:
                 return
             # The pong goes with the next batch, and so overtakes the reports that still wait.
-            reports.append(FromWorker(pong=self._pong, draining=self.draining).SerializeToString())
+            reports.append(FromWorker(pong=self._pong, draining=self._draining).SerializeToString())
             yield b"".join(reports)
             self._sent_bytes += size
             if not self._room.is_set():

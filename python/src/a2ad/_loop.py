@@ -16,15 +16,12 @@ from ._signals import is_ctrl_c, may_raise_on_signal
 T = TypeVar("T")
 OnExit: TypeAlias = Callable[[Attempt, BaseException], None]
 
-# On the way out, each kind of cleanup gets this long.
-CLEANUP_SECONDS = 3
-
 # A turn's tasks, callbacks and threads inherit this. It is weak, since they may outlive the turn by far.
 current_attempt: ContextVar["weakref.ref[Attempt]"] = ContextVar("a2ad_attempt")
 
 
 def run_loop(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, T], on_exit: OnExit) -> T:
-    """Like `asyncio.run`, but it outlasts a SystemExit or a KeyboardInterrupt, and waits for no cleanup without end.
+    """Like `asyncio.run`, but it outlasts a SystemExit or a KeyboardInterrupt that a task or a callback raises.
 
     `on_exit` is called if a running turn's callback raises one of those two, since no code of the turn can catch it.
     """
@@ -69,15 +66,16 @@ async def _clean_up() -> None:
     if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
         for task in tasks:
             task.cancel()
-        await asyncio.wait(tasks, timeout=CLEANUP_SECONDS)
-    generators = asyncio.create_task(asyncio.get_running_loop().shutdown_asyncgens())
-    await asyncio.wait([generators], timeout=CLEANUP_SECONDS)
+        await asyncio.wait(tasks)
+    loop = asyncio.get_running_loop()
+    await loop.shutdown_asyncgens()
+    await loop.shutdown_default_executor()
 
 
 def callback_in(frames: Iterable[FrameType]) -> asyncio.Handle | None:
-    """Returns the callback that the loop is running in these frames."""
-    code = asyncio.Handle._run.__code__
-    return next((frame.f_locals.get("self") for frame in frames if frame.f_code is code), None)
+    """Returns the callback that the loop is running in these frames. A native loop, such as uvloop, shows none."""
+    owners = (each.f_locals.get("self") for each in frames if each.f_globals.get("__name__") == "asyncio.events")
+    return next((owner for owner in owners if isinstance(owner, asyncio.Handle)), None)
 
 
 def attempt_of(work: "asyncio.Task[Any] | asyncio.Handle | None") -> Attempt | None:

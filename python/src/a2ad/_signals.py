@@ -28,9 +28,9 @@ def is_ctrl_c(error: BaseException) -> bool:
 
 
 def may_raise_on_signal() -> bool:
-    """Says whether SIGTERM or SIGINT could raise an exception on this thread. The worker's own handlers never do."""
-    numbers = (signal.SIGTERM, signal.SIGINT)
-    return is_main_thread() and any(signal.getsignal(number) is not _installed.get(number) for number in numbers)
+    """Says whether a signal could raise an exception on this thread. The worker's own handlers never do."""
+    handlers = map(signal.getsignal, signal.valid_signals())
+    return is_main_thread() and any(callable(each) and each not in _installed.values() for each in handlers)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from ._attempt import Attempt
+from ._attempt import Attempt, log
 from ._loop import current_attempt
+
+_ROOM_SECONDS = 5.0
 
 
 class TurnThreads:
@@ -34,6 +36,13 @@ class TurnThreads:
         return len(self._counts) > self._slots and sum(attempt.over for attempt in self._counts) > self._slots
 
     async def wait_for_room(self) -> None:
+        """Holds a new turn back for a while. It must run in the end, since the threads may never end."""
+        try:
+            await asyncio.wait_for(self._until_room(), _ROOM_SECONDS)
+        except asyncio.TimeoutError:
+            log.warning("a2ad worker: the threads of stopped turns do not end: give blocking calls a timeout")
+
+    async def _until_room(self) -> None:
         while self.is_full():
             self._ended.clear()
             await self._ended.wait()

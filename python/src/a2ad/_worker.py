@@ -9,11 +9,12 @@ import random
 import signal
 import socket
 import sys
+import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NoReturn, TypeAlias
 
 import grpc
 
@@ -24,8 +25,7 @@ from ._attempt import Attempt, log
 from ._checkpoint import Checkpoint
 from ._connection import Connection
 from ._endpoint import Endpoint, FileName
-from ._exit import bound_exit, exit_now
-from ._loop import CLEANUP_SECONDS, current_attempt, run_loop
+from ._loop import current_attempt, run_loop
 from ._schema import JsonObject, Proto
 from ._sdk_v0_3 import without_old_fields
 from ._signals import handling_stop_signals, is_ctrl_c, is_main_thread
@@ -35,11 +35,12 @@ OnAbandon: TypeAlias = Callable[[str, JsonObject], object]
 
 _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_SECONDS = 5.0
-# A blocked loop, or threads that leave no room, get this long before the worker gives up on them.
+# On the way out, agents that are still cleaning up get this long.
+_CLEANUP_SECONDS = 3
+# A local worker that can serve nobody gets this long before it makes way for its successor.
 _GIVE_UP_SECONDS = 60.0
-# A worker that gives up waits this long for the server to take its last reports.
-_LAST_REPORTS_SECONDS = 1.0
-_BLOCKED = "The agent's worker was blocked, and had to stop."
+# It gets this long if its exit would cut turns short. Clients of models commonly wait as long for an answer.
+_GIVE_UP_TURNS_SECONDS = 600.0
 
 _FATAL_ADVICE = {
     grpc.StatusCode.UNAUTHENTICATED: "check A2AD_KEY or the client certificate",
@@ -66,7 +67,7 @@ def run(
 ) -> None:
     """Runs an agent's turns for a server, and returns once SIGTERM or SIGINT has come and the last turn has ended.
 
-    A second signal ends the process at once. Once the program has ended, other threads get five seconds to end too.
+    A second signal ends the process at once.
     A bad setting, or a server that refuses the worker, raises SystemExit with one line that says why.
 
     Args:
@@ -95,17 +96,12 @@ def run(
     # Python holds back what is printed to a pipe, and a local worker's pipe is the server's log.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
-    status = 1
     try:
-        if problem := _Worker(runner, endpoint, hello, slots, on_abandon).run():
-            raise SystemExit(f"a2ad worker: {problem}")
-        status = 0
+        refusal = _Worker(runner, endpoint, hello, slots, on_abandon).run()
     except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
-        raise SystemExit(status) from None
-    finally:
-        if is_main_thread():
-            bound_exit(status)
+        raise SystemExit(128 + signal.SIGINT) from None
+    if refusal:
+        raise SystemExit(f"a2ad worker: {refusal}")
 
 
 def _is_imported_by_new_process() -> bool:
@@ -157,53 +153,44 @@ class _Worker:
         self._tasks: set[asyncio.Task[None]] = set()
         self._threads = TurnThreads(slots)
         self._loop = asyncio.new_event_loop()
-        # On any other thread, the worker is a guest in a program that is not its to end.
-        self._owns_process = is_main_thread()
-        self._was_signaled = False
-        # Once this is true, the worker ends with its connection.
+        # Only a local worker is sure to be replaced. On any other thread than the main one, it is a program's guest.
+        self._may_exit = endpoint.is_local and is_main_thread()
+        # The seconds that the loop's current stall had lasted when its turn was last seen to be wanted.
+        self._wanted_until = 0.0
         self._draining = False
         self._drain_began = asyncio.Event()
 
     def run(self) -> str | None:
-        """Returns why the worker cannot go on, or None after a drain."""
+        """Returns why the server refused the worker, or None after a drain."""
         with _watchdog.watching(self._loop, self._on_stall):
             return run_loop(self._loop, self._serve(), self._fail_and_interrupt)
 
     async def _serve(self) -> str | None:
         # The loop's own signal handlers would not run while the agent blocks it.
-        with handling_stop_signals(self._on_signal):
-            problem = await self._stay_connected()
+        with handling_stop_signals(self._drain):
+            refusal = await self._stay_connected()
+            if self._may_exit:
+                deadline = threading.Timer(_GIVE_UP_SECONDS, _exit_after_drain)
+                deadline.daemon = True
+                deadline.start()
             if self._tasks:
-                await asyncio.wait(self._tasks, timeout=CLEANUP_SECONDS)
-        return problem
+                await asyncio.wait(self._tasks, timeout=_CLEANUP_SECONDS)
+        return refusal
 
-    def _on_signal(self, number: int, _frame: object) -> None:
-        if self._was_signaled:
+    def _drain(self, number: int, _frame: object) -> None:
+        if self._draining:
             # An exception could be caught by the agent, or wait for its cleanup.
             os._exit(128 + number)
-        self._was_signaled = True
+        self._draining = True
         if number == signal.SIGINT and self._attempts:
             advice = "a2ad worker: finishing its turns; press Ctrl-C again to stop now"
             self._loop.call_soon_threadsafe(log.warning, advice)
-        self._drain()
-
-    def _drain(self) -> None:
-        self._draining = True
         self._loop.call_soon_threadsafe(self._drain_began.set)
         if self._connection:
             self._connection.drain()
 
-    def _step_aside(self, reason: str) -> None:
-        """Takes no more turns. A local worker is replaced, and a remote one connects again if it recovers."""
-        if self._connection and not self._connection.draining:
-            log.warning("a2ad worker: taking no more turns, since %s", reason)
-            if self._endpoint.is_local:
-                self._drain()
-            else:
-                self._connection.drain()
-
     def _on_stall(self, blocker: Attempt | None, seconds: float) -> None:
-        """Runs on the watchdog's thread. A turn that the server still waits for may block the loop for any time."""
+        """Runs on the watchdog's thread. Anything but a stopped turn may block the loop for any time."""
         if not (connection := self._connection):
             return
         connection.hold_pongs()
@@ -211,16 +198,11 @@ class _Worker:
         is_stopped = blocker is not None and (
             blocker.stop_reason is not None or (not blocker.over and blocker.request.id not in turns)
         )
-        is_overdue = seconds >= _GIVE_UP_SECONDS
-        if is_stopped or is_overdue:
-            self._step_aside("its event loop is blocked")
-        # The agent's cleanup after a drain may block too, so that gets the full time unless its turn was stopped.
-        is_done = self._draining and is_stopped and not turns
-        if is_done or (is_overdue and (is_stopped or not turns)):
-            for turn in turns:
-                connection.cut_short(turn, _BLOCKED)
-            if self._owns_process:
-                self._exit_blocked(connection, seconds)
+        if not is_stopped or seconds <= _watchdog.STALL_SECONDS:
+            self._wanted_until = seconds
+        elif self._may_exit and seconds - self._wanted_until >= (_GIVE_UP_TURNS_SECONDS if turns else _GIVE_UP_SECONDS):
+            # The server cuts the other turns short once the process is gone, so none can run in two places.
+            _exit(f"a stopped turn has blocked its event loop for {seconds:g} s")
 
     def _open_turns(self, connection: Connection) -> set[int]:
         """Returns the turns that the server waits for, with regard to the messages that the loop has not seen."""
@@ -232,30 +214,11 @@ class _Worker:
             turns -= {stop.turn for stop in message.stops}
         return turns
 
-    def _exit_blocked(self, connection: Connection, seconds: float) -> None:
-        log.error("a2ad worker: exiting, since its event loop has been blocked for %g s", seconds)
-        deadline = time.monotonic() + _LAST_REPORTS_SECONDS
-        while not connection.closed and time.monotonic() < deadline:
-            time.sleep(0.01)
-        exit_now(1)
-
-    async def _wait_for_room(self, seconds: float) -> bool:
-        """Waits for threads that turns have left behind, unless a drain begins. Returns whether there is room."""
-        waits = [asyncio.create_task(self._threads.wait_for_room()), asyncio.create_task(self._drain_began.wait())]
-        try:
-            await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for wait in waits:
-                wait.cancel()
-        return not self._threads.is_full()
-
     async def _stay_connected(self) -> str | None:
         backoff = _FIRST_BACKOFF_SECONDS
         logged = None
         was_welcomed = False
         while True:
-            if self._threads.is_full() and not await self._wait_for_room(_GIVE_UP_SECONDS) and not self._draining:
-                return "the threads of stopped turns do not end: give the agent's blocking calls a timeout"
             connection = self._connection = Connection(self._endpoint, self._hello, self._receive)
             if self._draining:
                 return None
@@ -316,9 +279,8 @@ class _Worker:
         attempt.count_thread = self._threads.count
         current_attempt.set(weakref.ref(attempt))
         try:
-            if self._threads.is_full() and not await self._wait_for_room(_watchdog.STALL_SECONDS):
-                # This turn cannot be given back, so it runs all the same. The drain keeps further ones away.
-                self._step_aside("the threads of stopped turns are still running")
+            if self._threads.is_full() and not attempt.over:
+                await self._threads.wait_for_room()
             if not attempt.over:
                 await run_turn(self._runner, attempt)
         except asyncio.CancelledError as error:
@@ -355,6 +317,17 @@ class _Worker:
             # A local worker's output goes to the server's log, which gets the traceback from the report.
             log.error("the agent failed its turn of task %s:\n%s", attempt.request.task_id, text)
         attempt.fail(text)
+
+
+def _exit_after_drain() -> NoReturn:
+    others = [each for each in threading.enumerate() if each is not threading.main_thread()]
+    names = ", ".join(each.name for each in others if not each.daemon) or "none"
+    _exit(f"it has not ended {_GIVE_UP_SECONDS:g} s after its drain (threads that keep it alive: {names})")
+
+
+def _exit(reason: str) -> NoReturn:
+    log.error("a2ad worker: exiting to be replaced, since %s", reason)
+    os._exit(1)
 
 
 async def _tell_abandoned(on_abandon: OnAbandon, abandoned: Proto) -> None:

@@ -11,12 +11,14 @@ import time
 from pathlib import Path
 
 import a2ad
-from a2ad import _exit, _watchdog, _worker
+from a2ad import _threads, _watchdog, _worker
 
 _watchdog.STALL_SECONDS = 1
 _worker._GIVE_UP_SECONDS = float(os.environ.get("GIVE_UP", 60))
-_exit._THREADS_SECONDS = 0.5
-_exit._EXIT_SECONDS = float(os.environ.get("EXIT", 30))
+_worker._GIVE_UP_TURNS_SECONDS = float(os.environ.get("GIVE_UP_TURNS", 600))
+_threads._ROOM_SECONDS = float(os.environ.get("ROOM", 60))
+if "EXIT_ON_HUP" in os.environ:
+    signal.signal(signal.SIGHUP, lambda *_: sys.exit(7))
 ERRORS = {"exit": SystemExit, "interrupt": KeyboardInterrupt, "close": GeneratorExit}
 
 
@@ -84,11 +86,11 @@ async def hold_lock(seconds):
 async def linger(how):
     atexit.register(print, "atexit ran", end="")
     if how == "pool":
-        asyncio.get_running_loop().run_in_executor(None, block_until, "never")
+        asyncio.get_running_loop().run_in_executor(None, block_until, "go")
     elif how == "atexit":
-        atexit.register(block_until, "never")
+        atexit.register(block_until, "go")
     else:
-        threading.Thread(target=block_until, args=("never",), name="poller").start()
+        threading.Thread(target=block_until, args=("go",), name="poller").start()
 
 
 async def act(words):
@@ -133,5 +135,4 @@ class Executor:
 
 kinds = {"function": function, "plain": plain, "stepping": stepping, "executor": Executor()}
 a2ad.run(kinds[os.environ.get("KIND", "function")], slots=int(os.environ.get("SLOTS", 64)), card={"name": "Scripted"})
-if file := os.environ.get("AFTERWARDS"):
-    block_until(file)
+print("run has returned")
