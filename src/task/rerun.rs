@@ -1,5 +1,15 @@
 //! What decides whether, and how, a turn that was cut short runs again.
 
+use std::time::Duration;
+
+use super::turn::{Transition, append_status, fail};
+use super::{Effect, StopReason, TurnState};
+use crate::proto::TaskState;
+
+/// How long a turn that no worker has confirmed stays out of the queue. The agent's slots are
+/// corrected meanwhile, so that the turn does not go round without pause.
+const UNCONFIRMED_PAUSE: Duration = Duration::from_millis(100);
+
 /// What a turn's lost attempts have left on its record. A new turn, and each wake, starts with none.
 ///
 /// This is apart from the attempt's number, which rises with every rerun.
@@ -42,4 +52,72 @@ impl Losses {
             is_suspect: self.is_suspect || matches!(cause, Interruption::WorkerLost { .. }),
         }
     }
+}
+
+/// The one rule for a turn whose attempt was cut short. Returns `None` if it may not run again.
+pub(super) fn run_again(
+    task: TaskState,
+    attempts: u32,
+    losses: Losses,
+    cause: Interruption,
+    Rerun { max_attempts, rejoins, awaits_worker }: Rerun,
+) -> Option<Transition> {
+    if rejoins {
+        return Some(enqueue(task, attempts, None, awaits_worker));
+    }
+    // A limit of one says that the turn is not safe to repeat, whatever has cut it short.
+    if max_attempts <= 1 {
+        return None;
+    }
+    if cause == Interruption::Drain {
+        return Some(enqueue(task, attempts, None, awaits_worker));
+    }
+    let losses = losses.after(cause);
+    if losses.counted >= max_attempts {
+        return None;
+    }
+    let pause = Effect::BackOff(losses.counted);
+    let (parked, mut effects) = enqueue(task, attempts, Some(pause), awaits_worker);
+    effects.push(Effect::SetLosses(losses));
+    Some((parked, effects))
+}
+
+/// Ends a turn that was taken over with no attempts left.
+pub(super) fn give_up(
+    task: TaskState,
+    losses: Losses,
+    Rerun { max_attempts, .. }: Rerun,
+) -> Transition {
+    if task.is_interrupted() {
+        // The turn was waiting for credentials, and the client's next message carries it on.
+        return (TurnState::AwaitingClient, vec![Effect::Stop(StopReason::Ended)]);
+    }
+    let used = losses.after(Interruption::Crash).counted;
+    let text = format!(
+        "The server stopped while the task was running, and no attempts are left ({used} of {max_attempts} used)."
+    );
+    fail(StopReason::Failed, text)
+}
+
+/// Gives back an attempt that never began.
+pub(super) fn requeue(task: TaskState, attempt: u32, awaits_worker: bool) -> Transition {
+    enqueue(task, attempt.saturating_sub(1), Some(Effect::Delay(UNCONFIRMED_PAUSE)), awaits_worker)
+}
+
+/// Gives a turn back to the store. Without a `pause` it keeps its place in the queue, and with one it
+/// is parked until the time that this sets.
+pub(super) fn enqueue(
+    task: TaskState,
+    attempts: u32,
+    pause: Option<Effect>,
+    awaits_worker: bool,
+) -> Transition {
+    let mut effects = Vec::new();
+    if awaits_worker && task == TaskState::Working {
+        effects.push(append_status(TaskState::Submitted, None));
+    }
+    effects.push(Effect::Stop(StopReason::Superseded));
+    let Some(pause) = pause else { return (TurnState::Queued { attempts }, effects) };
+    effects.push(pause);
+    (TurnState::Parked { attempts }, effects)
 }

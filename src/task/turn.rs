@@ -8,15 +8,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::rerun::{enqueue, give_up, requeue, run_again};
 use super::{
     Change, Interruption, Losses, Phase, Position, Refusal, Rerun, Status, StopReason, TurnRequest,
     WaitChange,
 };
 use crate::proto::{Message, TaskState};
-
-/// How long a turn that no worker has confirmed stays out of the queue. The agent's slots are
-/// corrected meanwhile, so that the turn does not go round without pause.
-const UNCONFIRMED_PAUSE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum TurnState {
@@ -122,7 +119,7 @@ pub(crate) enum Effect {
     Abandon,
 }
 
-type Transition = (TurnState, Vec<Effect>);
+pub(super) type Transition = (TurnState, Vec<Effect>);
 
 impl TurnState {
     /// The state that a task's stored head stands for.
@@ -353,77 +350,13 @@ fn answer(request: Arc<TurnRequest>, has_slot: bool) -> Transition {
     (state, effects)
 }
 
-/// The one rule for a turn whose attempt was cut short. Returns `None` if it may not run again.
-fn run_again(
-    task: TaskState,
-    attempts: u32,
-    losses: Losses,
-    cause: Interruption,
-    Rerun { max_attempts, rejoins, awaits_worker }: Rerun,
-) -> Option<Transition> {
-    if rejoins {
-        return Some(enqueue(task, attempts, None, awaits_worker));
-    }
-    // A limit of one says that the turn is not safe to repeat, whatever has cut it short.
-    if max_attempts <= 1 {
-        return None;
-    }
-    if cause == Interruption::Drain {
-        return Some(enqueue(task, attempts, None, awaits_worker));
-    }
-    let losses = losses.after(cause);
-    if losses.counted >= max_attempts {
-        return None;
-    }
-    let pause = Effect::BackOff(losses.counted);
-    let (parked, mut effects) = enqueue(task, attempts, Some(pause), awaits_worker);
-    effects.push(Effect::SetLosses(losses));
-    Some((parked, effects))
-}
-
-/// Ends a turn that was taken over with no attempts left.
-fn give_up(task: TaskState, losses: Losses, Rerun { max_attempts, .. }: Rerun) -> Transition {
-    if task.is_interrupted() {
-        // The turn was waiting for credentials, and the client's next message carries it on.
-        return (TurnState::AwaitingClient, vec![Effect::Stop(StopReason::Ended)]);
-    }
-    let used = losses.after(Interruption::Crash).counted;
-    let text = format!(
-        "The server stopped while the task was running, and no attempts are left ({used} of {max_attempts} used)."
-    );
-    fail(StopReason::Failed, text)
-}
-
-/// Gives back an attempt that never began.
-fn requeue(task: TaskState, attempt: u32, awaits_worker: bool) -> Transition {
-    enqueue(task, attempt.saturating_sub(1), Some(Effect::Delay(UNCONFIRMED_PAUSE)), awaits_worker)
-}
-
-/// Gives a turn back to the store. Without a `pause` it keeps its place in the queue, and with one it
-/// is parked until the time that this sets.
-fn enqueue(
-    task: TaskState,
-    attempts: u32,
-    pause: Option<Effect>,
-    awaits_worker: bool,
-) -> Transition {
-    let mut effects = Vec::new();
-    if awaits_worker && task == TaskState::Working {
-        effects.push(append_status(TaskState::Submitted, None));
-    }
-    effects.push(Effect::Stop(StopReason::Superseded));
-    let Some(pause) = pause else { return (TurnState::Queued { attempts }, effects) };
-    effects.push(pause);
-    (TurnState::Parked { attempts }, effects)
-}
-
 /// The client is told to send its message again, which must then count as new.
 fn forgetting(request: Arc<TurnRequest>, (state, mut effects): Transition) -> Transition {
     effects.push(Effect::ForgetMessage(request));
     (state, effects)
 }
 
-fn fail(why: StopReason, text: String) -> Transition {
+pub(super) fn fail(why: StopReason, text: String) -> Transition {
     let failed = append_status(TaskState::Failed, Some(text.as_str().into()));
     (TurnState::Done, vec![failed, Effect::Stop(why), Effect::LogFailure(text), Effect::Abandon])
 }
@@ -435,6 +368,6 @@ fn with_task(request: &Arc<TurnRequest>, (state, effects): Transition) -> Transi
     (state, [create].into_iter().chain(effects).chain([add_webhook]).collect())
 }
 
-fn append_status(state: TaskState, message: Option<Message>) -> Effect {
+pub(super) fn append_status(state: TaskState, message: Option<Message>) -> Effect {
     Effect::Append(Change::Status(Status::new(state, message)))
 }
