@@ -18,7 +18,7 @@ use crate::runtime::{
 use crate::transport::RequestHandler;
 
 /// How often a removed agent is asked whether it has run its last turn. This is longer than the
-/// pause of a turn that is on its way back to the queue.
+/// pause of a turn that no worker has confirmed.
 const IDLE_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct AgentSet {
@@ -214,7 +214,8 @@ impl AgentSet {
     }
 }
 
-/// Retires a removed agent and sends its workers away, once its running and queued turns have ended.
+/// Retires a removed agent and sends its workers away, once its running and queued turns and its reruns
+/// have ended.
 async fn retire(replica: Arc<Replica>, agent: Arc<ServedAgent>, local: Option<LocalControl>) {
     // A message that was admitted just before the removal may be queued just after it.
     let removed_at = clock() + IDLE_CHECK_INTERVAL.as_micros() as i64;
@@ -239,6 +240,10 @@ async fn retire(replica: Arc<Replica>, agent: Arc<ServedAgent>, local: Option<Lo
 async fn has_run_its_queue(replica: &Replica, agent: &ServedAgent, removed_at: i64) -> bool {
     let Ok(backlog) = replica.store.status().backlog().await else { return false };
     let own = backlog.agents.iter().find(|it| *it.agent == *agent.name);
+    // A rerun has no place in the queue during its pause, and a new one afterwards.
+    if own.is_some_and(|it| it.reruns > 0) {
+        return false;
+    }
     let oldest = own.and_then(|it| it.queued_since);
     match replica.store.shared() {
         Some(_) => oldest.is_none_or(|since| since > removed_at),

@@ -144,6 +144,8 @@ pub(crate) struct AgentBacklog {
     /// The earliest due time among the queued turns.
     pub(crate) queued_since: Option<i64>,
     pub(crate) parked: i64,
+    /// How many of the queued and parked turns have lost an attempt, and wait to run again.
+    pub(crate) reruns: i64,
 }
 
 /// A task matches if it meets every condition that is set.

@@ -63,6 +63,7 @@ impl StatusStore for Postgres {
                     queued: row.get("queued"),
                     queued_since: row.get("since"),
                     parked: row.get("parked"),
+                    reruns: row.get("reruns"),
                 });
             } else {
                 backlog.webhook_events = row.get("queued");

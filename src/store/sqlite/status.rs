@@ -60,11 +60,12 @@ impl StatusStore for Sqlite {
 }
 
 fn backlog(db: &Connection) -> Result<Backlog> {
-    let sql = "SELECT agent, sum(phase = 1), min(due) FILTER (WHERE phase = 1), sum(phase = 3)
+    let sql = "SELECT agent, sum(phase = 1), min(due) FILTER (WHERE phase = 1), sum(phase = 3),
+                      sum(losses > 0 OR is_suspect)
                FROM turns WHERE owner IS NULL GROUP BY agent ORDER BY agent";
     let agents = all(db, sql, [], |row| {
-        let (agent, queued, queued_since, parked) = row.try_into()?;
-        Ok(AgentBacklog { agent, queued, queued_since, parked })
+        let (agent, queued, queued_since, parked, reruns) = row.try_into()?;
+        Ok(AgentBacklog { agent, queued, queued_since, parked, reruns })
     })?;
     let mut backlog = Backlog { agents, ..Backlog::default() };
     let sql = "SELECT h.task, cursor, since FROM webhooks h INDEXED BY webhooks_by_owner

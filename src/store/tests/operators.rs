@@ -178,8 +178,14 @@ async fn the_backlog_counts_waiting_turns_and_webhooks_that_are_delivering(site:
     store.put(advance(&heads[3], Canceled)).await;
     store.put_all([queued("a", 30), queued("b", 20), running(store.replica())]).await;
     let agents = vec![
-        AgentBacklog { agent: String::new(), queued: 2, queued_since: Some(20), parked: 1 },
-        AgentBacklog { agent: "b".into(), parked: 2, ..AgentBacklog::default() },
+        AgentBacklog {
+            agent: String::new(),
+            queued: 2,
+            queued_since: Some(20),
+            parked: 1,
+            reruns: 0,
+        },
+        AgentBacklog { agent: "b".into(), parked: 2, reruns: 0, ..AgentBacklog::default() },
     ];
     let backlog = Backlog { agents, webhook_events: 8, webhook_failing_since: Some(20) };
     assert_eq!(store.status().backlog().await.unwrap(), backlog);

@@ -14,6 +14,7 @@ on_each_store!(
     drains_use_up_no_attempt,
     a_turn_that_may_not_run_again_does_not_after_a_drain,
     reruns_back_off_without_a_slot_through_a_restart_and_can_be_canceled,
+    a_removed_agent_still_runs_a_turn_that_is_in_its_pause,
     only_the_turn_that_kills_its_worker_runs_out_of_attempts,
     a_parent_that_awaits_in_place_outlasts_a_child_that_kills_their_worker,
 );
@@ -115,6 +116,27 @@ async fn reruns_back_off_without_a_slot_through_a_restart_and_can_be_canceled(st
     assert_ne!(other.task_id, turn.task_id);
     let canceled = caller(&server, "alice").cancel(&turn.task_id).await.unwrap();
     assert_eq!(canceled.state(), TaskState::Canceled);
+}
+
+async fn a_removed_agent_still_runs_a_turn_that_is_in_its_pause(store: &str) {
+    let cut_short = || [action(Action::CutShort("lost".into()))];
+    let config = "allow-worker = ['key:bob']\nmax-attempts = 9";
+    let server = setup(store, &["--config", "a2ad.toml"]).file("a2ad.toml", config).start().await;
+    let mut worker = connect(&server, 1).await;
+    let mut turn = begin(&server, &mut worker, "flaky").await;
+    for _ in 0..2 {
+        worker.report(&turn, cut_short());
+        turn = worker.turn().await;
+    }
+    // The third pause is over a second, which is longer than an idle agent takes to retire.
+    worker.report(&turn, cut_short());
+    std::fs::write(server.setup.path("a2ad.toml"), "[agents.other]\ndemo = true").unwrap();
+    server.signal(Signal::HUP);
+    server.logged(r#"removed=[""]"#).await;
+    let rerun = worker.turn().await;
+    assert_eq!(rerun.attempt, 4);
+    worker.report(&rerun, [finished()]);
+    worker.ending().await;
 }
 
 async fn only_the_turn_that_kills_its_worker_runs_out_of_attempts(store: &str) {
