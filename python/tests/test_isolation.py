@@ -178,14 +178,22 @@ def test_a_native_call_within_the_lease_completes_and_is_logged(serve, remote):
     running.wait_for_log("held the interpreter's lock")
 
 
-@pytest.mark.parametrize(("how", "name"), [("thread", "poller"), ("pool", "asyncio_0"), ("atexit", "none")])
-def test_a_drained_local_worker_that_lingers_names_its_threads_and_is_replaced(local, how, name):
-    server = local(GIVE_UP="1")
+@pytest.mark.parametrize("how", ["thread", "pool", "atexit"])
+def test_a_drained_local_worker_that_lingers_is_replaced_and_ended(local, how):
+    server = local(*SHORT_LEASE)
     before = pid(server)
     server.send(f"linger {how}")
     os.kill(before, signal.SIGTERM)
-    server.wait_for_log(f"threads that keep it alive: {name}")
+    server.wait_for_log("the worker that was draining was stopped")
     assert pid(server) != before
+
+
+def test_a_refused_local_worker_exits_despite_a_lingering_thread(serve, processes, tmp_path):
+    env = {"A2AD_URL": serve(*REMOTE).url, "A2AD_KEY": "wrong", "A2AD_LOCAL_WORKER": "1", "GIVE_UP": "1", "LINGER": "1"}
+    running = Process([sys.executable, AGENTS / "unruly.py"], tmp_path, env)
+    processes.append(running)
+    running.wait_for_log("exiting to be replaced, since .* refused this worker")
+    assert running.wait() == 1
 
 
 @pytest.mark.parametrize("how", ["thread", "pool"])

@@ -169,8 +169,10 @@ class _Worker:
         # The loop's own signal handlers would not run while the agent blocks it.
         with handling_stop_signals(self._drain):
             refusal = await self._stay_connected()
-            if self._may_exit:
-                deadline = threading.Timer(_GIVE_UP_SECONDS, _exit_after_drain)
+            # The server ends a local worker that lingers after a drain, but learns of that only from a connected one.
+            if self._may_exit and not (self._connection and self._connection.welcomed):
+                reason = refusal or "it was told to stop while it had no connection"
+                deadline = threading.Timer(_GIVE_UP_SECONDS, _exit, [reason])
                 deadline.daemon = True
                 deadline.start()
             if self._tasks:
@@ -317,12 +319,6 @@ class _Worker:
             # A local worker's output goes to the server's log, which gets the traceback from the report.
             log.error("the agent failed its turn of task %s:\n%s", attempt.request.task_id, text)
         attempt.fail(text)
-
-
-def _exit_after_drain() -> NoReturn:
-    others = [each for each in threading.enumerate() if each is not threading.main_thread()]
-    names = ", ".join(each.name for each in others if not each.daemon) or "none"
-    _exit(f"it has not ended {_GIVE_UP_SECONDS:g} s after its drain (threads that keep it alive: {names})")
 
 
 def _exit(reason: str) -> NoReturn:

@@ -90,7 +90,7 @@ async def linger(how):
     elif how == "atexit":
         atexit.register(block_until, "go")
     else:
-        threading.Thread(target=block_until, args=("go",), name="poller").start()
+        threading.Thread(target=block_until, args=("go",)).start()
 
 
 async def act(words):
@@ -133,6 +133,8 @@ class Executor:
         sys.exit(2)
 
 
+if "LINGER" in os.environ:
+    threading.Thread(target=block_until, args=("go",)).start()
 kinds = {"function": function, "plain": plain, "stepping": stepping, "executor": Executor()}
 a2ad.run(kinds[os.environ.get("KIND", "function")], slots=int(os.environ.get("SLOTS", 64)), card={"name": "Scripted"})
 print("run has returned")
