@@ -10,6 +10,10 @@ use crate::proto::TaskState;
 /// corrected meanwhile, so that the turn does not go round without pause.
 const UNCONFIRMED_PAUSE: Duration = Duration::from_millis(100);
 
+/// Once a turn has run this many times its limit, no lost worker is put down to another turn. A turn
+/// that kills its worker while it awaits a child would otherwise be excused for ever.
+const EXCUSED_RUNS_PER_ATTEMPT: u32 = 5;
+
 /// What a turn's lost attempts have left on its record. A new turn, and each wake, starts with none.
 ///
 /// This is apart from the attempt's number, which rises with every rerun.
@@ -72,7 +76,13 @@ pub(super) fn run_again(
     if cause == Interruption::Drain {
         return Some(enqueue(task, attempts, None, awaits_worker));
     }
-    let losses = losses.after(cause);
+    let is_past_excuses = attempts >= max_attempts.saturating_mul(EXCUSED_RUNS_PER_ATTEMPT);
+    let losses = losses.after(match cause {
+        Interruption::WorkerLost { .. } if is_past_excuses => {
+            Interruption::WorkerLost { is_excused: false }
+        }
+        cause => cause,
+    });
     if losses.counted >= max_attempts {
         return None;
     }
@@ -120,4 +130,29 @@ pub(super) fn enqueue(
     let Some(pause) = pause else { return (TurnState::Queued { attempts }, effects) };
     effects.push(pause);
     (TurnState::Parked { attempts }, effects)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_turn_that_is_always_excused_runs_out_of_attempts_in_the_end() {
+        let rerun = Rerun { max_attempts: 2, rejoins: false, awaits_worker: false };
+        let excused = Interruption::WorkerLost { is_excused: true };
+        let mut losses = Losses::default();
+        let mut attempt = 1;
+        while let Some((_, effects)) =
+            run_again(TaskState::Working, attempt, losses, excused, rerun)
+        {
+            for effect in effects {
+                if let Effect::SetLosses(after) = effect {
+                    losses = after;
+                }
+            }
+            attempt += 1;
+            assert!(attempt < 100);
+        }
+        assert_eq!(attempt, 11);
+    }
 }

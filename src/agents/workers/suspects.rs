@@ -13,10 +13,13 @@ use tokio::time::Instant;
 use crate::basics::backoff::Backoff;
 use crate::runtime::Suspect;
 
+/// A head start is this many times as long if either suspect is on its last attempt.
+const LAST_ATTEMPT_FACTOR: u32 = 10;
+
 /// The suspects that one worker has.
 pub(super) struct Suspects {
     /// After this long at work, a suspect lets the next one start, so that long turns do not all run in
-    /// single file. That never happens if either is on its last attempt.
+    /// single file, and none waits for ever for another.
     head_start: Duration,
     turns: Mutex<Vec<Entry>>,
 }
@@ -40,9 +43,9 @@ impl Suspects {
 
     fn may_join(&self, turns: &[Entry], suspect: Suspect) -> bool {
         turns.iter().filter(|it| it.is_at_work()).all(|other| {
-            !suspect.is_last_attempt
-                && !other.suspect.is_last_attempt
-                && other.since.elapsed() >= self.head_start
+            let is_last_attempt = suspect.is_last_attempt || other.suspect.is_last_attempt;
+            let factor = if is_last_attempt { LAST_ATTEMPT_FACTOR } else { 1 };
+            other.since.elapsed() >= self.head_start.saturating_mul(factor)
         })
     }
 
@@ -89,5 +92,24 @@ impl Suspects {
 impl Entry {
     fn is_at_work(&self) -> bool {
         self.awaited_children == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_suspect_that_stays_at_work_keeps_no_other_waiting_for_ever() {
+        let suspects = Suspects::new(Duration::from_secs(1));
+        suspects.add(1, Suspect { is_last_attempt: false });
+        let places = || {
+            [false, true].map(|is_last_attempt| suspects.has_place_for(Suspect { is_last_attempt }))
+        };
+        assert_eq!(places(), [false, false]);
+        tokio::time::advance(Duration::from_secs(9)).await;
+        assert_eq!(places(), [true, false]);
+        tokio::time::advance(Duration::from_secs(1)).await;
+        assert_eq!(places(), [true, true]);
     }
 }
