@@ -38,7 +38,7 @@ async fn a_task_that_a_replica_queued_and_takes_over_between_two_polls_is_not_st
     // The first replica has no workers, so the turn is queued until the taker starts it.
     let task = client.start("sleep 2000").await;
     client.until(&task.id, |task| task.state() == TaskState::Working).await;
-    taker.drain().await;
+    taker.kill().await;
     eventually("a claim", async || cluster.log().contains("taking over").then_some(())).await;
 
     link.set(Mode::Open);
