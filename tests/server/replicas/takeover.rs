@@ -20,12 +20,16 @@ async fn all_work_is_taken_over(signal: Signal) {
     let unanswered = receiver.next().await;
     database.until("cursor = 4 FROM a2ad_webhooks").await;
 
+    // The heir's slot is kept busy, or it would take the queued turn at once.
+    let blocker = heir.client().start("sleep 600000").await;
+    heir.client().until(&blocker.id, |task| task.state() == TaskState::Working).await;
     let running = begun(&owner, "stream 200 20").await;
     let queued = owner.client().start("queued").await;
     assert_eq!(queued.state(), TaskState::Submitted);
     let streams = [&running, &queued.id].map(async |id| heir.client().subscribe(id).await.unwrap());
     let streams = join_all(streams).await;
     owner.signal(signal);
+    heir.client().cancel(&blocker.id).await.unwrap();
 
     assert_eq!(join_all(streams.into_iter().map(streamed)).await, [chunks(200), "queued".into()]);
     for expected in sequence(&unanswered)..=6 {
