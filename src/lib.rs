@@ -47,10 +47,10 @@ pub use protocols::GrpcService;
 pub use protocols::SigningKey;
 pub use runtime::{
     Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome,
-    ProtocolError, Stopped, TaskHandle, Turn, Verification,
+    ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn, Verification,
 };
 #[cfg(feature = "tls")]
 pub use server::Tls;
 pub use server::{AgentConfig, Builder, Reloader, Server};
 pub use store::Storage;
-pub use task::{StopReason, Wait, WokenBy};
+pub use task::{StepKind, StopReason, Wait, WokenBy};

@@ -26,9 +26,16 @@ impl Backoff {
 
     /// The pause before a turn runs again, after it has lost this many attempts.
     pub(crate) fn before_rerun(losses: u32) -> Duration {
-        let mut pauses = Self::new(Duration::from_millis(500), Duration::from_secs(10)).0;
-        // The pauses have stopped growing by the tenth.
-        pauses.nth(losses.clamp(1, 10) as usize - 1).unwrap_or_default()
+        Self::nth(Duration::from_millis(500), Duration::from_secs(10), losses)
+    }
+
+    /// The pause of this number, counted from 1.
+    pub(crate) fn nth(first: Duration, longest: Duration, number: u32) -> Duration {
+        const YEAR: Duration = Duration::from_secs(365 * 86_400);
+        let first = first.min(YEAR);
+        let mut pauses = Self::new(first, longest.clamp(first, YEAR)).0;
+        // Even a nanosecond has stopped growing after this many doublings.
+        pauses.nth(number.clamp(1, 64) as usize - 1).unwrap_or_default()
     }
 
     /// Sleeps for the next pause.

@@ -88,7 +88,7 @@ pub(super) struct AgentSettings {
     /// Fail a turn that runs longer than this [default: never]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     timeout: Option<Duration>,
-    /// How often a turn may be started when its server or worker dies under it [default: 1]
+    /// How often a turn may be started when its server or worker dies under it [default: 5 if it is resumable, else 1]
     #[arg(long, value_name = "N")]
     max_attempts: Option<u32>,
     /// Read appended text back as one part [default: true]

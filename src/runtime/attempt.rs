@@ -7,19 +7,23 @@ use std::time::Duration;
 
 use futures_util::future::{maybe_done, poll_immediate};
 use prost::Message as _;
-use tokio::sync::Mutex;
-use tokio::time::{sleep, timeout};
+use tokio::sync::{Mutex, OnceCell};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::Instrument;
 
 use super::api::Ending;
 use super::children::Children;
 use super::clock::clock_after;
 use super::driver::TurnDriver;
-use super::{Incoming, Outcome, QuotaPermit, Read, Refused, Staged, Stopped, Turn, clock};
+use super::steps::Steps;
+use super::{
+    Incoming, Outcome, QuotaPermit, Read, Refused, Staged, StepError, Stopped, Turn, clock,
+};
 use crate::basics::allowance::Allowance;
 use crate::basics::budget::Reservation;
 use crate::basics::supervise::catch_panic;
-use crate::error::{Error, Kind, Result, chain};
+use crate::basics::trace::Trace;
+use crate::error::{BoxError, Error, Kind, Result, chain};
 use crate::proto::{JsonText, Message, Task};
 use crate::task::{Awaited, Input, StopReason, TurnRequest, View, Wait, WaitState, WokenBy, check};
 
@@ -37,11 +41,15 @@ pub(super) struct Attempt {
     pub(super) request: Arc<TurnRequest>,
     pub(super) task_id: String,
     pub(super) number: u32,
+    pub(super) began: Instant,
+    /// The context for work under the turn's span.
+    pub(super) trace: Trace,
     /// An earlier turn or attempt of the task has run.
     pub(super) has_past: bool,
     /// The attempt began in the drain delay.
     began_while_stopping: bool,
     pub(super) children: Mutex<Option<Children>>,
+    pub(super) steps: OnceCell<Box<Steps>>,
     /// The counts of the task's children when the attempt began, and how many it has made since.
     waits: WaitState,
     pub(super) new_children: AtomicI64,
@@ -94,9 +102,12 @@ impl Attempt {
             request,
             task_id,
             number,
+            began: Instant::now(),
+            trace,
             has_past,
             began_while_stopping,
             children,
+            steps: OnceCell::new(),
             waits: prior.waits,
             new_children: 0.into(),
             only_reads_memory: false.into(),
@@ -106,7 +117,6 @@ impl Attempt {
         let incoming = Incoming {
             attempt: attempt.clone(),
             prior,
-            trace,
             extensions: None,
             staged: Default::default(),
             unfinished_files: Default::default(),
@@ -178,8 +188,13 @@ impl Attempt {
             }
             Some(Ok(Ok(_))) if stop.reason().is_some() => return tracing::debug!("the turn ended"),
             Some(Ok(Ok(_))) => "it returned without ending its turn".to_owned(),
-            Some(Ok(Err(error))) if error.is::<Stopped>() && stop.reason().is_some() => return,
-            Some(Ok(Err(error)) | Err(error)) => chain(&*error),
+            Some(Ok(Err(error))) if is_stop(&error) && stop.reason().is_some() => return,
+            Some(Ok(Err(error)) | Err(error)) => {
+                if let Some(number) = failed_step(&error) {
+                    writer.blame_step(number);
+                }
+                chain(&*error)
+            }
         };
         tracing::error!(cause, "the agent failed");
         writer.add_diagnostics(cause.as_bytes());
@@ -187,7 +202,9 @@ impl Attempt {
     }
 
     /// Applies an input from the agent. If that breaks a rule or a limit, the task fails.
-    pub(super) fn write(&self, input: Input, staged: Staged) -> Result<(), Stopped> {
+    pub(super) fn write(&self, input: Input, mut staged: Staged) -> Result<(), Stopped> {
+        // The checkpoint of an agent that rejoins only names work elsewhere, which a rerun would repeat.
+        staged.is_resumable |= staged.checkpoint.is_some() && !self.turn.agent.code.rejoins();
         let checked = self.check(&input, &staged).map_err(Refused::Invalid);
         match checked.and_then(|()| self.turn.write(input, staged)) {
             Ok(()) => Ok(()),
@@ -255,8 +272,10 @@ impl Attempt {
         waits.children.working += self.new_children.load(Ordering::Relaxed);
         let wait =
             waits.begin(Awaited { children: wait.children, until: wait.time.map(clock_after) });
+        let request = self.request.for_wake().into();
+        let has_steps = self.steps.get().is_some_and(|steps| steps.has_calls());
         // A turn that was stopped already has its ending.
-        let _ = self.write(Input::Park(self.request.for_wake().into(), wait), staged);
+        let _ = self.write(Input::Park { request, wait, has_steps }, staged);
     }
 
     fn check(&self, input: &Input, staged: &Staged) -> Result<()> {
@@ -306,4 +325,17 @@ impl Attempt {
         };
         self.read_within_budget(read).await?.status?.message.map(Box::new)
     }
+}
+
+fn is_stop(error: &BoxError) -> bool {
+    error.is::<Stopped>() || matches!(error.downcast_ref(), Some(StepError::Stopped(_)))
+}
+
+/// The number of the step whose error this is, or has caused this.
+fn failed_step(error: &BoxError) -> Option<u32> {
+    let error: &(dyn std::error::Error + 'static) = &**error;
+    std::iter::successors(Some(error), |it| it.source()).find_map(|it| match it.downcast_ref()? {
+        StepError::Failed { number, .. } => Some(*number),
+        StepError::Stopped(_) => None,
+    })
 }

@@ -12,7 +12,6 @@ use super::attempt::Attempt;
 use super::intake::contended;
 use super::queue::Loan;
 use super::{Call, Intake, Read, ServedAgent, Staged, Stopped, parse_task_id};
-use crate::basics::trace::Trace;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{Message, Role, Task, TaskState, new_id};
 use crate::store::{ChildLink, Scope, StoredChild};
@@ -61,7 +60,6 @@ impl Attempt {
     pub(super) async fn call(
         &self,
         call: Call,
-        trace: &Trace,
         checkpoint: Option<Vec<u8>>,
     ) -> Result<Uuid, Stopped> {
         let mut children = self.known_children().await?;
@@ -86,7 +84,7 @@ impl Attempt {
         }
         let parent = self.as_parent(&key);
         check_call(&parent, &message, children.descendants).map_err(refuse)?;
-        let (callee, request) = self.request(&agent, &key, message, trace).await.map_err(refuse)?;
+        let (callee, request) = self.request(&agent, &key, message).await.map_err(refuse)?;
 
         let root = parse_task_id(&parent.root_id).map_err(refuse)?;
         let ancestry = Ancestry { context_ids: parent.context_ids.clone() };
@@ -108,19 +106,13 @@ impl Attempt {
     }
 
     /// Returns whether the child took the answer.
-    pub(super) async fn answer_child(
-        &self,
-        key: &str,
-        message: Message,
-        trace: &Trace,
-    ) -> Result<bool, Stopped> {
+    pub(super) async fn answer_child(&self, key: &str, message: Message) -> Result<bool, Stopped> {
         let Child { id, scope, answers, .. } = self.stored_child(key, |it| it.answers += 1).await?;
         let message_id = AnswerId::format(&self.task_id, &self.request, answers, &message);
         let message =
             Message { message_id, task_id: id.to_string(), context_id: String::new(), ..message };
         let refuse = |error| self.refuse(&format!("answer to {:?}", short(key)), error);
-        let (callee, request) =
-            self.request(&scope.agent, key, message, trace).await.map_err(refuse)?;
+        let (callee, request) = self.request(&scope.agent, key, message).await.map_err(refuse)?;
         let request = Arc::new(request);
         let intake = Intake { replica: self.turn.replica(), agent: &callee };
         let answer = || async {
@@ -300,7 +292,6 @@ impl Attempt {
         agent: &str,
         key: &str,
         mut message: Message,
-        trace: &Trace,
     ) -> Result<(Arc<ServedAgent>, TurnRequest)> {
         let replica = self.turn.replica();
         if !self.turn.agent.callees.iter().any(|it| it == agent) {
@@ -324,7 +315,7 @@ impl Attempt {
         let request = TurnRequest {
             extensions: message.extensions.clone(),
             message,
-            trace: trace.clone(),
+            trace: self.trace.clone(),
             parent: Some(self.as_parent(key).into()),
             ..TurnRequest::default()
         };

@@ -46,7 +46,9 @@ pub(super) fn start_new(
     };
     let after = request.after;
     let input = Input::Message { request: request.clone(), after, has_slot: permit.is_some() };
-    let (write, _) = writer.apply(None, input, Staged { place, ..Staged::default() })?;
+    let is_resumable = agent.code.is_resumable();
+    let (write, _) =
+        writer.apply(None, input, Staged { place, is_resumable, ..Staged::default() })?;
     if let Some(permit) = permit {
         let turn = TurnDriver::new(agent.clone(), writer.clone());
         spawn_for(writer.clone(), turn.run_new(request, permit));
@@ -203,7 +205,9 @@ impl TurnDriver {
         let Some(read) = read else { return self.apply(Input::PutBack) };
         let (request, mut prior) = read?;
         let wait = prior.waits.look(clock());
-        self.apply(Input::Start { wait, rejoins: self.agent.code.rejoins() })?;
+        let start = Input::Start { wait, rejoins: self.agent.code.rejoins() };
+        let is_resumable = self.agent.code.is_resumable();
+        self.apply_with(start, Staged { is_resumable, ..Staged::default() })?;
         if let Some(WaitChange::End { woken_by, seen }) = wait {
             prior.woken_by = Some(woken_by);
             prior.waits.seen = seen;
@@ -333,7 +337,11 @@ impl TurnDriver {
 
     /// Applies an input from the server. If the task has no room for its event, the task fails.
     pub(super) fn apply(&self, input: Input) -> Option<()> {
-        match self.write(input, Staged::default()) {
+        self.apply_with(input, Staged::default())
+    }
+
+    fn apply_with(&self, input: Input, staged: Staged) -> Option<()> {
+        match self.write(input, staged) {
             Ok(()) => return Some(()),
             Err(Refused::NotAllowed) => {}
             Err(Refused::Invalid(error)) => {

@@ -15,6 +15,7 @@ pub(crate) trait DynAgent: Send + Sync {
     fn card(&self) -> BoxFuture<'_, Result<AgentCard, BoxError>>;
     fn card_max_age(&self) -> Option<Duration>;
     fn judges_input_modes(&self) -> bool;
+    fn is_resumable(&self) -> bool;
     fn rejoins(&self) -> bool;
     fn reads_past(&self) -> bool;
     fn abandon(&self, task: Abandoned) -> BoxFuture<'_, Result<(), BoxError>>;
@@ -43,6 +44,10 @@ impl<A: Agent> DynAgent for A {
 
     fn judges_input_modes(&self) -> bool {
         Agent::judges_input_modes(self)
+    }
+
+    fn is_resumable(&self) -> bool {
+        Agent::is_resumable(self)
     }
 
     fn rejoins(&self) -> bool {

@@ -125,7 +125,7 @@ pub(super) fn abandon(agent: Arc<ServedAgent>, writer: Arc<TaskWriter>) {
     replica.shutdown.tracker.spawn_on(told, &replica.runtime);
 }
 
-async fn tell_agent(agent: &ServedAgent, writer: &TaskWriter) -> Result<(), BoxError> {
+async fn tell_agent(agent: &ServedAgent, writer: &Arc<TaskWriter>) -> Result<(), BoxError> {
     if !writer.flushed().await {
         return Ok(());
     }
@@ -135,6 +135,8 @@ async fn tell_agent(agent: &ServedAgent, writer: &TaskWriter) -> Result<(), BoxE
         Some(text) => Some(writer.replica.reader.parse(text, &allowance).await?),
         None => None,
     };
-    let task = Abandoned { task_id: writer.id.to_string(), checkpoint };
+    let task_id = writer.id.to_string();
+    let task =
+        Abandoned { task_id, checkpoint, writer: writer.clone(), allowance: allowance.another() };
     timeout(ABANDON_TIMEOUT, catch_panic(agent.code.abandon(task))).await??
 }

@@ -12,11 +12,13 @@ mod dyn_agent;
 mod end;
 mod intake;
 mod lease;
+mod limits;
 mod log;
 mod queue;
 mod quota;
 mod replica;
 mod status;
+mod steps;
 mod sweeper;
 #[cfg(test)]
 mod tests;
@@ -25,7 +27,7 @@ pub(crate) mod worker_slots;
 
 pub use api::{
     Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome,
-    ProtocolError, Stopped, TaskHandle, Turn,
+    ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
 };
 
 pub(crate) use agents::*;
@@ -47,5 +49,6 @@ pub(crate) use replica::{DueWebhook, Replica, ReplicaLimits};
 pub(crate) use status::StatusReporter;
 #[cfg(feature = "admin")]
 pub(crate) use status::{AgentStatus, ReplicaStatus};
+pub(crate) use steps::{Next, OpenStep, RunningTry, StepOutcome};
 pub(crate) use sweeper::Sweeper;
 pub use verify::Verification;

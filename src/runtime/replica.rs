@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::clock::Stamps;
+use super::limits::Limits;
 use super::{AgentTable, Followers, LogReader, LogWriter, Quota, QuotaPermit};
 use crate::store::{Store, StoreHealth, WebhookKey};
 
@@ -21,6 +22,7 @@ pub(crate) struct Replica {
     pub(crate) writer: LogWriter,
     pub(crate) followers: Arc<Followers>,
     pub(crate) agents: AgentTable,
+    pub(crate) limits: Limits,
     pub(crate) stamps: Stamps,
     pub(crate) shutdown: Shutdown,
     pub(crate) turn_quota: Arc<Quota>,
@@ -70,6 +72,7 @@ impl Replica {
             followers: Followers::new(reader.clone()),
             reader,
             agents: AgentTable::default(),
+            limits: Limits,
             stamps: Stamps::default(),
             shutdown,
             turn_quota: Quota::new("running tasks", limits.caller_turns),

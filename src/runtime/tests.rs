@@ -68,7 +68,7 @@ impl Log {
         Arc::new(ServedAgent {
             name: "".into(),
             code,
-            rules: Rules { concurrency: 1, queue: 1, max_attempts: 1, ..Rules::default() },
+            rules: Rules { concurrency: 1, queue: 1, ..Rules::default() },
             callers: Authenticator::new(Vec::new(), false).allowed_callers("", Vec::new()),
             callees: Vec::new(),
             description: description.into(),

@@ -22,8 +22,8 @@ pub(crate) fn suspect(incoming: &Incoming) -> Option<Suspect> {
 
 fn as_suspect(turn: &TurnDriver) -> Option<Suspect> {
     let losses = turn.writer.read(|it| it.losses);
-    let is_last_attempt = losses.counted.saturating_add(1) >= turn.agent.rules.max_attempts;
-    losses.is_suspect.then_some(Suspect { is_last_attempt })
+    let attempts_left = losses.limit(turn.agent.rules.max_attempts).saturating_sub(losses.counted);
+    losses.is_suspect.then_some(Suspect { attempts_left })
 }
 
 /// Whether a worker could take a turn that has a slot. Only a suspect may find none.

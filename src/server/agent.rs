@@ -40,7 +40,7 @@ impl AgentConfig {
             rules: Rules {
                 concurrency,
                 queue: 1000,
-                max_attempts: 1,
+                max_attempts: None,
                 joins_text: true,
                 ..Rules::default()
             },
@@ -98,10 +98,11 @@ impl AgentConfig {
         self
     }
 
-    /// How often a turn may be started when its server or worker dies under it. The default is 1, since a
-    /// rerun repeats side effects. With a higher limit, an attempt that a drain cuts short is not counted.
+    /// How often a turn may be started when its server or worker dies under it. The default is 5 for a
+    /// [resumable](crate::Agent::is_resumable) turn, and 1 for any other, since a rerun repeats side effects.
+    /// A drain uses up no attempt, and a finished step starts the count again.
     pub fn max_attempts(mut self, attempts: u32) -> Self {
-        self.rules.max_attempts = attempts;
+        self.rules.max_attempts = Some(attempts);
         self
     }
 
@@ -170,7 +171,7 @@ impl AgentConfig {
         let problem = if !is_agent_name(name) {
             "its name is reserved, or is not a letter or digit and up to 63 of those, `-`, `_` and `.`".into()
         } else if self.rules.concurrency == 0
-            || self.rules.max_attempts == 0
+            || self.rules.max_attempts == Some(0)
             || self.rules.timeout == Some(Duration::ZERO)
         {
             "concurrency, max-attempts and timeout must be more than 0".into()

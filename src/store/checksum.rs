@@ -23,6 +23,10 @@ pub(crate) enum Subject<'a> {
     Memory(&'a Scope, &'a str),
     Ancestry(Uuid),
     Card(&'a str),
+    /// A step's header, with the step's number and position.
+    Step(Uuid, u32, i64),
+    /// A step's body, with its idempotency key. A retry of the task can thus copy the body as it is.
+    StepBody(&'a str),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -58,6 +62,11 @@ impl Subject<'_> {
             }
             Self::Ancestry(child) => crc(&[b"a", child.as_bytes(), content]),
             Self::Card(agent) => crc(&[b"c", agent.as_bytes(), content]),
+            Self::Step(task, number, position) => {
+                let place = [i64::from(number), position].map(i64::to_le_bytes);
+                crc(&[b"s", task.as_bytes(), place.as_flattened(), content])
+            }
+            Self::StepBody(key) => crc(&[b"b", key.as_bytes(), content]),
         };
         crc.to_le_bytes()
     }

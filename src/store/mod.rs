@@ -11,6 +11,7 @@ mod operator;
 mod postgres;
 mod records;
 mod sqlite;
+mod steps;
 mod storage;
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,7 @@ pub(crate) use inspect::*;
 pub(crate) use links::*;
 pub(crate) use operator::*;
 pub(crate) use records::*;
+pub(crate) use steps::*;
 pub use storage::Storage;
 pub(crate) use turns::*;
 
@@ -107,6 +109,13 @@ pub(crate) trait Store: Send + Sync {
 
     /// Adds or replaces a note without changing the head. It does nothing if there is no such task.
     async fn put_note(&self, task: Uuid, note: Note, body: Vec<u8>) -> StoreResult<()>;
+
+    async fn count_steps(&self, task: Uuid) -> StoreResult<StepCounts>;
+
+    /// Lists steps in the order of their numbers, without their bodies.
+    async fn steps(&self, range: StepRange) -> StoreResult<Vec<StepRow>>;
+
+    async fn step_body(&self, task: Uuid, number: u32) -> StoreResult<Option<Vec<u8>>>;
 
     /// What an agent has remembered of one caller's conversation.
     async fn memory(&self, scope: &Scope, context_id: &str) -> StoreResult<Option<Vec<u8>>>;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{ChildLink, StoredTurn, Subject};
+use super::{ChildLink, StepRow, StoredTurn, Subject, UsageRow};
 use crate::proto::TaskState;
 use crate::task::{ChildCounts, Position, WaitChange, WebhookConfig};
 
@@ -119,6 +119,9 @@ pub(crate) struct Write {
     pub(crate) freed_key: Option<Vec<u8>>,
     pub(crate) webhook: Option<Webhook>,
     pub(crate) wait: Option<WaitChange>,
+    /// Each adds or replaces the step of its number, which no other has.
+    pub(crate) steps: Vec<StepRow>,
+    pub(crate) usage: Vec<UsageRow>,
     /// New tasks that are stored only if this write wins.
     pub(crate) children: Vec<(ChildLink, Write)>,
 }
@@ -137,6 +140,8 @@ impl Write {
             freed_key: None,
             webhook: None,
             wait: None,
+            steps: Vec::new(),
+            usage: Vec::new(),
             children: Vec::new(),
         }
     }

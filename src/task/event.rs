@@ -42,6 +42,9 @@ pub(crate) struct Event {
     /// The status's message is a question that the history already has.
     #[prost(bool, tag = "12")]
     pub(crate) asks_again: bool,
+    /// The number of the step whose error has failed the task, or 0 if the agent says that none has.
+    #[prost(uint32, optional, tag = "13")]
+    pub(crate) failed_step: Option<u32>,
     /// The error that the sender of the turn's message gets in place of this event.
     #[prost(message, optional, boxed, tag = "9")]
     pub(crate) refusal: Option<Box<Refusal>>,

@@ -17,6 +17,7 @@ mod progress;
 mod raw;
 mod request;
 mod rerun;
+mod steps;
 mod stop_reason;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,7 @@ mod wait;
 mod wake;
 mod weight;
 
+pub use steps::StepKind;
 pub use stop_reason::StopReason;
 pub use wait::{Wait, WokenBy};
 
@@ -47,6 +49,10 @@ pub(crate) use request::{
     Parent, REPEAT_KEY, RequestOptions, TurnRequest, WebhookConfig, WebhookDialect, is_servers_key,
 };
 pub(crate) use rerun::{Interruption, Losses, Rerun};
+pub(crate) use steps::{
+    Ledger, Match, RetryPolicy, StepBody, StepCall, StepFailure, StepHeader, StepStatus,
+    TryOutcome, Usage, check_name,
+};
 pub(crate) use turn::{Effect, Input, TurnRecord, TurnState};
 pub(crate) use wait::AwaitedChildren;
 pub(crate) use wake::{Awaited, ChildCounts, News, WaitChange, WaitState};

@@ -126,6 +126,8 @@ pub(crate) struct Progress {
     pub(crate) attempt: u32,
     /// The end of what the turn has said about its own errors. It is stored only if the task fails.
     pub(crate) diagnostics: Vec<u8>,
+    /// The step that the turn has named as the cause of its error. It too is stored only if the task fails.
+    pub(crate) failed_step: Option<u32>,
 }
 
 impl Progress {
@@ -145,6 +147,7 @@ impl Progress {
             file_ids: BTreeSet::new(),
             attempt: 1,
             diagnostics: Vec::new(),
+            failed_step: None,
         }
     }
 
@@ -187,6 +190,7 @@ impl Progress {
         event.earlier_attempts = self.attempt.saturating_sub(1);
         if at.state == TaskState::Failed {
             event.cause = String::from_utf8_lossy(last(&self.diagnostics)).trim_end().into();
+            event.failed_step = self.failed_step;
         }
         let size = self.at.size + event.encoded_len() as i64;
         // A full task must still be able to end.

@@ -14,7 +14,10 @@ const UNCONFIRMED_PAUSE: Duration = Duration::from_millis(100);
 /// that kills its worker while it awaits a child would otherwise be excused for ever.
 const EXCUSED_RUNS_PER_ATTEMPT: u32 = 5;
 
-/// What a turn's lost attempts have left on its record. A new turn, and each wake, starts with none.
+/// The limit on a resumable turn's attempts, unless its agent's settings give one.
+const RESUMABLE_ATTEMPTS: u32 = 5;
+
+/// What a turn's attempts have left on its record. A new turn, and each wake, starts with no loss.
 ///
 /// This is apart from the attempt's number, which rises with every rerun.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,6 +26,8 @@ pub(crate) struct Losses {
     pub(crate) counted: u32,
     /// The turn was on a worker that was lost, and may have been the cause.
     pub(crate) is_suspect: bool,
+    /// The agent has said where the turn's side effects are, so a loss need not be its end.
+    pub(crate) is_resumable: bool,
 }
 
 /// Why an attempt was cut short.
@@ -39,7 +44,8 @@ pub(crate) enum Interruption {
 /// The terms on which a turn's agent runs it again.
 #[derive(Clone, Copy)]
 pub(crate) struct Rerun {
-    pub(crate) max_attempts: u32,
+    /// Without this, only a resumable turn runs again.
+    pub(crate) max_attempts: Option<u32>,
     /// The agent carries on with work that went on elsewhere, and so needs no attempt left.
     pub(crate) rejoins: bool,
     /// The turn will have to wait for a worker, and clients are to see that.
@@ -47,6 +53,11 @@ pub(crate) struct Rerun {
 }
 
 impl Losses {
+    /// How many attempts the turn may lose, under its agent's setting.
+    pub(crate) fn limit(self, max_attempts: Option<u32>) -> u32 {
+        max_attempts.unwrap_or(if self.is_resumable { RESUMABLE_ATTEMPTS } else { 1 })
+    }
+
     /// The record after one more attempt was cut short.
     pub(super) fn after(self, cause: Interruption) -> Self {
         let is_counted =
@@ -54,6 +65,7 @@ impl Losses {
         Self {
             counted: self.counted.saturating_add(is_counted.into()),
             is_suspect: self.is_suspect || matches!(cause, Interruption::WorkerLost { .. }),
+            ..self
         }
     }
 }
@@ -69,6 +81,7 @@ pub(super) fn run_again(
     if rejoins {
         return Some(enqueue(task, attempts, None, awaits_worker));
     }
+    let max_attempts = losses.limit(max_attempts);
     // A limit of one says that the turn is not safe to repeat, whatever has cut it short.
     if max_attempts <= 1 {
         return None;
@@ -102,6 +115,7 @@ pub(super) fn give_up(
         // The turn was waiting for credentials, and the client's next message carries it on.
         return (TurnState::AwaitingClient, vec![Effect::Stop(StopReason::Ended)]);
     }
+    let max_attempts = losses.limit(max_attempts);
     let used = losses.after(Interruption::Crash).counted;
     let text = format!(
         "The server stopped while the task was running, and no attempts are left ({used} of {max_attempts} used)."
@@ -138,7 +152,7 @@ mod tests {
 
     #[test]
     fn a_turn_that_is_always_excused_runs_out_of_attempts_in_the_end() {
-        let rerun = Rerun { max_attempts: 2, rejoins: false, awaits_worker: false };
+        let rerun = Rerun { max_attempts: Some(2), rejoins: false, awaits_worker: false };
         let excused = Interruption::WorkerLost { is_excused: true };
         let mut losses = Losses::default();
         let mut attempt = 1;

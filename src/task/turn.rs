@@ -58,8 +58,15 @@ pub(crate) enum Input {
     Reply(Box<Message>),
     /// The agent changes the task's status or an artifact.
     Output(Change),
-    /// The agent ends its turn by waiting. The turn that wakes the task will have this request.
-    Park(Arc<TurnRequest>, WaitChange),
+    /// The agent stores only what clients never see, such as its usage. That needs no task.
+    Record,
+    /// The agent has finished a step, so whatever cut its earlier attempts short is behind it.
+    FinishStep,
+    /// All the agent's steps are between tries, so the turn runs again from the top after this long.
+    Pause(Duration),
+    /// The agent ends its turn by waiting. The turn that wakes the task will have this request, and is
+    /// resumable from its start if this one `has_steps`.
+    Park { request: Arc<TurnRequest>, wait: WaitChange, has_steps: bool },
     /// The agent cannot take the message of this request now. If that is an answer, the task asks its
     /// `question` again.
     Unavailable { reason: String, request: Arc<TurnRequest>, question: Option<Box<Message>> },
@@ -188,10 +195,19 @@ impl TurnState {
             }
             (Running { .. }, Input::Accept) => (self.clone(), Vec::new()),
             (Running { .. }, Input::Output(change)) => self.output(change),
-            (&Running { attempt }, Input::Park(request, wait)) => {
+            (Undecided { .. } | Running { .. }, Input::Record) => (self.clone(), Vec::new()),
+            (Running { .. }, Input::FinishStep) => {
+                let afresh = Losses { is_resumable: true, ..Losses::default() };
+                (self.clone(), vec![Effect::SetLosses(afresh)])
+            }
+            (&Running { attempt }, Input::Pause(pause)) => {
+                enqueue(at.state, attempt, Some(Effect::Delay(pause)), false)
+            }
+            (&Running { attempt }, Input::Park { request, wait, has_steps }) => {
                 let (parked, mut effects) = park(at.state, attempt, wait);
                 effects.push(Effect::StoreWakeRequest(request));
-                effects.push(Effect::SetLosses(Losses::default()));
+                let afresh = Losses { is_resumable: has_steps, ..Losses::default() };
+                effects.push(Effect::SetLosses(afresh));
                 (parked, effects)
             }
             (Undecided { .. }, Input::Reply(message)) => self.output(Change::Reply(message)),

@@ -71,7 +71,7 @@ async fn work(mut worker: Worker, health: &mut watch::Receiver<Health>, journal:
                         drop(to_turn.send(order));
                     }
                 }
-                Order::Abandoned(_) => {}
+                Order::Abandoned(_) | Order::StepReply(_) => {}
             },
         }
     }

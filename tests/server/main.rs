@@ -47,6 +47,7 @@ mod replicas;
 mod retention;
 mod shutdown;
 mod snapshots;
+mod steps;
 mod stop_reasons;
 mod store_file;
 mod streaming;

@@ -4,6 +4,7 @@ mod access;
 mod local;
 mod losses;
 mod neighbours;
+mod steps;
 mod turns;
 
 use a2ad::proto::stream_response::Payload;

@@ -28,6 +28,7 @@ pub enum Order {
     Answer(protocol::Answer),
     Stop(protocol::Stop),
     SettledChild(protocol::SettledChild),
+    StepReply(protocol::StepReply),
     Abandoned(protocol::Abandoned),
     /// The stream has ended with this code.
     End(tonic::Code),
@@ -67,6 +68,7 @@ impl Worker {
                     stops,
                     abandoned,
                     settled_children,
+                    step_replies,
                     ..
                 } = match batch {
                     Ok(Some(batch)) => batch,
@@ -86,6 +88,7 @@ impl Worker {
                 let orders = orders.chain(stops.into_iter().map(Order::Stop));
                 orders
                     .chain(settled_children.into_iter().map(Order::SettledChild))
+                    .chain(step_replies.into_iter().map(Order::StepReply))
                     .chain(abandoned.into_iter().map(Order::Abandoned))
                     .for_each(|it| drop(received.send(it)));
             };

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use tokio::task::JoinSet;
 
 use super::queries::QueryQueue;
+use super::steps::OpenCalls;
 use super::{Action, Recipient, Report, Reporter, TurnEnd};
 use crate::agents::forwarder::EventForwarder;
 use crate::agents::stop::unless_stopped;
@@ -61,7 +62,7 @@ enum Last {
     End(TurnEnd),
 }
 
-/// Waits for the first report that has more than a memory or a query.
+/// Waits for the first report that has more than a memory, a query or usage.
 async fn first_output(
     turn: &Turn,
     reporter: &mut impl Reporter,
@@ -72,6 +73,9 @@ async fn first_output(
             Report { action: None, checkpoint: None, .. } => {}
             Report { action: Some(Action::Query(query)), checkpoint: None, .. } => {
                 unless_stopped(turn, requests.queries.push(query)).await?;
+            }
+            Report { action: Some(Action::Usage(usage, step)), checkpoint: None, .. } => {
+                turn.add_usage_to_step(usage, step).await?;
             }
             output => return Ok(output),
         }
@@ -95,6 +99,7 @@ async fn apply_to_task(
 ) -> Result<Last, BoxError> {
     let task = &forwarder.task;
     let mut awaits = JoinSet::new();
+    let mut steps = None;
     loop {
         let Report { action, checkpoint, .. } = report;
         // The rarer actions are boxed, so that a turn without them does not carry the space for them.
@@ -116,6 +121,22 @@ async fn apply_to_task(
             Some(Action::Query(query)) => {
                 Box::pin(forwarder.save(checkpoint)).await?;
                 unless_stopped(task, requests.queries.push(query)).await?;
+            }
+            Some(Action::BeginStep(id, call)) => {
+                let recipient = requests.recipient.clone().ok_or("the agent cannot run steps")?;
+                forwarder.show_auth().await?;
+                forwarder.stage(checkpoint);
+                let steps: &OpenCalls = steps.get_or_insert_default();
+                Box::pin(steps.begin(task, id, *call, recipient)).await?;
+            }
+            Some(Action::EndStep(id, end)) => {
+                steps.get_or_insert_default().end(id, end)?;
+                Box::pin(forwarder.save(checkpoint)).await?;
+                task.pace().await;
+            }
+            Some(Action::Usage(usage, step)) => {
+                task.add_usage_to_step(usage, step).await?;
+                Box::pin(forwarder.save(checkpoint)).await?;
             }
             Some(Action::End(end)) => return Ok(prepare_end(forwarder, end, checkpoint).await?),
         }
@@ -142,7 +163,7 @@ async fn prepare_end(
             forwarder.stage(checkpoint);
         }
         TurnEnd::CutShort(..) => forwarder.stage(checkpoint),
-        TurnEnd::Failed(_) | TurnEnd::Broke(_) | TurnEnd::Unavailable(_) => {
+        TurnEnd::Failed(_) | TurnEnd::Broke { .. } | TurnEnd::Unavailable(_) => {
             forwarder.save(checkpoint).await?;
         }
         TurnEnd::Refused { .. } => {}
@@ -160,7 +181,12 @@ fn end(forwarder: EventForwarder, last: Last) -> AgentResult {
         TurnEnd::Finished => task.complete(),
         TurnEnd::Wait(wait) => task.wait(wait),
         TurnEnd::Failed(reason) | TurnEnd::Unavailable(reason) => task.fail(reason),
-        TurnEnd::Broke(cause) => return Err(cause.into()),
+        TurnEnd::Broke { cause, failed_step } => {
+            if let Some(number) = failed_step {
+                task.blame_step(number);
+            }
+            return Err(cause.into());
+        }
         TurnEnd::CutShort(reason, cause) => task.interrupt(reason, cause),
         TurnEnd::Refused { error, text, cause } => {
             task.diagnostics().write_all(cause.as_bytes())?;

@@ -8,7 +8,7 @@ use crate::Wait;
 use crate::basics::offload::HEAVY_BYTES;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Task, TaskState, new_id};
-use crate::task::{Weight, check};
+use crate::task::{RetryPolicy, Weight, check};
 
 /// Checks an event from a program or a worker, and gives ids to whole artifacts that have none.
 pub(in crate::agents) fn check_event(event: &mut Payload) -> Result<(), String> {
@@ -63,4 +63,26 @@ pub(in crate::agents) fn check_wait(
         (None, Some(seconds)) if !seconds.is_nan() => Ok(Wait::time(time(seconds))),
         _ => Err("it needs children, a number of seconds, or both".into()),
     }
+}
+
+pub(in crate::agents) fn check_seconds(field: &str, seconds: f64) -> Result<Duration, String> {
+    Duration::try_from_secs_f64(seconds)
+        .map_err(|_| format!("{field}: must be a finite number of seconds, and not negative"))
+}
+
+/// Makes a step's policy from the options that were given. No attempts count as one.
+pub(in crate::agents) fn check_retries(
+    attempts: u32,
+    backoff: Option<f64>,
+    max_backoff: Option<f64>,
+) -> Result<RetryPolicy, String> {
+    let default = RetryPolicy::default();
+    let first = backoff.map(|it| check_seconds("backoff", it)).transpose()?;
+    let longest = max_backoff.map(|it| check_seconds("max backoff", it)).transpose()?;
+    let first_pause = first.unwrap_or(default.first_pause.min(longest.unwrap_or(Duration::MAX)));
+    Ok(RetryPolicy {
+        attempts,
+        first_pause,
+        longest_pause: longest.unwrap_or(default.longest_pause),
+    })
 }

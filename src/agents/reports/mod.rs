@@ -7,19 +7,21 @@ mod apply;
 mod check;
 mod input;
 mod queries;
+mod steps;
 
 use std::sync::Arc;
 
 use tonic::async_trait;
 
 pub(super) use apply::apply;
-pub(super) use check::{check_event, check_wait, check_weight};
+pub(super) use check::{check_event, check_retries, check_seconds, check_wait, check_weight};
 pub(super) use input::TurnInput;
 pub(super) use queries::{Found, Query};
+pub(super) use steps::{StepEnd, StepReply};
 
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Task};
-use crate::task::Interruption;
+use crate::task::{Interruption, StepCall, Usage};
 use crate::{BoxError, Call, Incoming, JsonText, ProtocolError, Wait};
 
 /// One thing that an outside agent says during a turn. Its content has been checked.
@@ -42,6 +44,11 @@ pub(super) enum Action {
     /// Asks to be sent the child with this key once it has ended or asks a question.
     AwaitChild(String),
     Query(Query),
+    /// Opens a call to a step, under an id of the agent's choice.
+    BeginStep(u64, Box<StepCall>),
+    EndStep(u64, StepEnd),
+    /// The tokens of a call that was made inside the step of this number, or with 0 outside any.
+    Usage(Usage, u32),
     End(TurnEnd),
 }
 
@@ -52,8 +59,11 @@ pub(super) enum TurnEnd {
     Wait(Wait),
     /// The task fails with this reason, which clients see.
     Failed(String),
-    /// The agent broke. Only operators see this cause.
-    Broke(String),
+    /// The agent broke. Only operators see the cause. It may name the step whose error that is, or 0 for none.
+    Broke {
+        cause: String,
+        failed_step: Option<u32>,
+    },
     /// The attempt is given up for this reason.
     CutShort(String, Interruption),
     /// The client is to send its message again later.
@@ -77,7 +87,7 @@ pub(super) trait Reporter: Send {
     /// Waits for its next report. If the agent is gone, that report ends the turn.
     fn next(&mut self, turn: &Incoming) -> impl Future<Output = Result<Report, BoxError>> + Send;
 
-    /// The way back to the agent. One that has none cannot send queries or await children.
+    /// The way back to the agent. One that has none cannot send queries, await children or run steps.
     fn recipient(&self) -> Option<Arc<dyn Recipient>>;
 }
 
@@ -87,4 +97,7 @@ pub(super) trait Recipient: Send + Sync {
     async fn answer(&self, found: Result<Found, BoxError>);
 
     async fn child_settled(&self, key: String, child: Task);
+
+    /// `call` is the agent's id for the call, and `number` is its step's.
+    async fn step_reply(&self, call: u64, number: u32, reply: StepReply);
 }

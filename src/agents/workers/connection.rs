@@ -58,6 +58,7 @@ pub(super) struct Worker {
     pub(super) is_slow: AtomicBool,
     pub(super) omits_past: bool,
     pub(super) starts_afresh: bool,
+    pub(super) is_resumable: bool,
     last_ping: AtomicU64,
     last_pong: watch::Sender<u64>,
     pub(super) suspects: Suspects,
@@ -89,6 +90,7 @@ pub(super) fn open(
         is_slow: AtomicBool::new(false),
         omits_past: hello.omit_past,
         starts_afresh: hello.start_afresh,
+        is_resumable: hello.resumable,
         last_ping: AtomicU64::new(0),
         last_pong: watch::Sender::new(0),
         suspects: Suspects::new(context.lease),
@@ -100,6 +102,7 @@ pub(super) fn open(
         lease_millis: context.lease.as_millis() as u64,
         size_limit: context.size_limit as u64,
         server_version: env!("CARGO_PKG_VERSION").into(),
+        has_steps: true,
     };
     let welcome = FromServer { welcome: Some(welcome), ..Default::default() };
     let agent = &*context.agent;
@@ -148,6 +151,7 @@ fn fill_batch(mut batch: FromServer, unsent: &mut mpsc::UnboundedReceiver<Unsent
         batch.stops.extend(more.stops);
         batch.abandoned.extend(more.abandoned);
         batch.settled_children.extend(more.settled_children);
+        batch.step_replies.extend(more.step_replies);
     }
     batch
 }

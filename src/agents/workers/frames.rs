@@ -5,6 +5,7 @@ use std::fmt::Display;
 use prost::Message as _;
 use tonic::Code;
 
+use super::step_frames;
 use crate::agents::reports::{
     Action, Found, Query, Report, TurnEnd, TurnInput, check_event, check_wait, check_weight,
 };
@@ -61,11 +62,11 @@ pub(super) fn encode_turn(input: TurnInput<'_>) -> worker::Turn {
 
 /// Decodes and checks a report. The error says what is wrong.
 pub(super) fn decode_report(report: worker::Report) -> Result<Report, String> {
-    let worker::Report { turn: _, checkpoint, memory, refusal, action } = report;
+    let worker::Report { turn: _, checkpoint, memory, refusal, failed_step, action } = report;
     let memory = non_empty(memory).map(JsonText::object).transpose().map_err(bad("memory"))?;
     let checkpoint =
         non_empty(checkpoint).map(JsonText::new).transpose().map_err(bad("checkpoint"))?;
-    let action = action.map(|it| decode_action(it, refusal)).transpose()?;
+    let action = action.map(|it| decode_action(it, refusal, failed_step)).transpose()?;
     Ok(Report { action, checkpoint, memory })
 }
 
@@ -77,7 +78,11 @@ fn bad<E: Display>(part: &str) -> impl Fn(E) -> String {
     move |cause| format!("the worker sent a bad {part}: {cause}")
 }
 
-fn decode_action(action: Frame, refusal: Option<Refusal>) -> Result<Action, String> {
+fn decode_action(
+    action: Frame,
+    refusal: Option<Refusal>,
+    failed_step: Option<u32>,
+) -> Result<Action, String> {
     Ok(match action {
         Frame::Event(event) => Action::Event(decode_event(event).map_err(bad("event"))?),
         Frame::Call(worker::Call { key, agent, message, detached }) => {
@@ -90,6 +95,9 @@ fn decode_action(action: Frame, refusal: Option<Refusal>) -> Result<Action, Stri
         }
         Frame::AwaitChild(key) => Action::AwaitChild(key),
         Frame::Query(query) => Action::Query(decode_query(query)),
+        Frame::BeginStep(begin) => step_frames::decode_begin(begin).map_err(bad("step"))?,
+        Frame::EndStep(end) => step_frames::decode_end(end).map_err(bad("end of a step"))?,
+        Frame::Usage(usage) => step_frames::decode_usage(usage),
         Frame::Wait(wait) => Action::End(TurnEnd::Wait(decode_wait(wait).map_err(bad("wait"))?)),
         Frame::Finished(_) => Action::End(TurnEnd::Finished),
         Frame::CutShort(reason) => Action::End(TurnEnd::CutShort(reason, Interruption::Crash)),
@@ -99,7 +107,7 @@ fn decode_action(action: Frame, refusal: Option<Refusal>) -> Result<Action, Stri
                 let error = ProtocolError::from_json_rpc(code);
                 TurnEnd::Refused { error, text: format!("{text:.16000}"), cause }
             }
-            None => TurnEnd::Broke(format!("{cause:.65000}")),
+            None => TurnEnd::Broke { cause: format!("{cause:.65000}"), failed_step },
         }),
     })
 }

@@ -5,6 +5,7 @@ mod frames;
 mod local_service;
 mod loss;
 mod pool;
+mod step_frames;
 mod supervisor;
 mod suspects;
 mod turn;
@@ -24,7 +25,7 @@ use crate::proto::worker::{self, FromServer};
 use crate::runtime::{
     HostContext, LocalControl, NewWorker, Revoked, Suspect, WorkerHost, WorkerStatus,
 };
-use crate::{Abandoned, Agent, AgentConfig, AgentResult, BoxError, SetupError, Turn};
+use crate::{Abandoned, Agent, AgentConfig, AgentResult, BoxError, JsonText, SetupError, Turn};
 
 /// An agent whose turns are run by workers, which speak the protocol in `proto/worker.proto`.
 ///
@@ -125,6 +126,10 @@ impl Agent for WorkerAgent {
         Ok(self.0.pool()?.card())
     }
 
+    fn is_resumable(&self) -> bool {
+        self.0.pool.get().is_some_and(|pool| pool.is_resumable())
+    }
+
     /// The past is read later, and only for a worker that wants it.
     fn reads_past(&self) -> bool {
         false
@@ -135,9 +140,14 @@ impl Agent for WorkerAgent {
     }
 
     async fn abandon(&self, task: Abandoned) -> Result<(), BoxError> {
-        let Some(checkpoint) = task.checkpoint else { return Ok(()) };
+        let result = |(name, json): (_, JsonText)| worker::StepResult { name, output: json.into() };
+        let steps = Vec::from_iter(task.steps().await?.into_iter().map(result));
+        if task.checkpoint.is_none() && steps.is_empty() {
+            return Ok(());
+        }
+        let checkpoint = task.checkpoint.as_ref().map(ToString::to_string).unwrap_or_default();
         let abandoned =
-            vec![worker::Abandoned { task_id: task.task_id, checkpoint: checkpoint.to_string() }];
+            vec![worker::Abandoned { task_id: task.task_id.clone(), checkpoint, steps }];
         let pool = self.0.pool()?;
         let worker = tokio::select! {
             biased;

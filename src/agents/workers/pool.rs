@@ -54,6 +54,7 @@ pub(super) struct Assignment<'a> {
     pub(super) worker: Arc<Worker>,
     /// This ends once the worker is lost, after whatever it had sent.
     pub(super) reports: mpsc::UnboundedReceiver<Received>,
+    pub(super) is_suspect: bool,
     is_lender: bool,
 }
 
@@ -93,6 +94,12 @@ impl WorkerPool {
             }
             joined.await;
         }
+    }
+
+    /// Whether there are workers, and all of them have declared their turns resumable.
+    pub(super) fn is_resumable(&self) -> bool {
+        let members = &self.state.lock().members;
+        !members.is_empty() && members.iter().all(|it| it.worker.is_resumable)
     }
 
     pub(super) fn has_prompt_worker(&self) -> bool {
@@ -148,7 +155,9 @@ impl WorkerPool {
         if let Some(suspect) = suspect {
             worker.suspects.add(id, suspect);
         }
-        Some(Assignment { pool: self, id, reports: worker.add_turn(id), worker, is_lender: false })
+        let reports = worker.add_turn(id);
+        let is_suspect = suspect.is_some();
+        Some(Assignment { pool: self, id, reports, worker, is_suspect, is_lender: false })
     }
 
     /// Tells the runtime how many turns the workers can hold.

@@ -13,9 +13,6 @@ use tokio::time::Instant;
 use crate::basics::backoff::Backoff;
 use crate::runtime::Suspect;
 
-/// A head start is this many times as long if either suspect is on its last attempt.
-const LAST_ATTEMPT_FACTOR: u32 = 10;
-
 /// The suspects that one worker has.
 pub(super) struct Suspects {
     /// After this long at work, a suspect lets the next one start, so that long turns do not all run in
@@ -43,9 +40,13 @@ impl Suspects {
 
     fn may_join(&self, turns: &[Entry], suspect: Suspect) -> bool {
         turns.iter().filter(|it| it.is_at_work()).all(|other| {
-            let is_last_attempt = suspect.is_last_attempt || other.suspect.is_last_attempt;
-            let factor = if is_last_attempt { LAST_ATTEMPT_FACTOR } else { 1 };
-            other.since.elapsed() >= self.head_start.saturating_mul(factor)
+            // The fewer attempts either has left, the more it matters that a loss is put down to the right one.
+            let head_start = match suspect.attempts_left.min(other.suspect.attempts_left) {
+                0 | 1 => self.head_start.saturating_mul(10),
+                2 | 3 => self.head_start,
+                _ => self.head_start / 10,
+            };
+            other.since.elapsed() >= head_start
         })
     }
 
@@ -102,14 +103,15 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_suspect_that_stays_at_work_keeps_no_other_waiting_for_ever() {
         let suspects = Suspects::new(Duration::from_secs(1));
-        suspects.add(1, Suspect { is_last_attempt: false });
-        let places = || {
-            [false, true].map(|is_last_attempt| suspects.has_place_for(Suspect { is_last_attempt }))
-        };
-        assert_eq!(places(), [false, false]);
+        suspects.add(1, Suspect { attempts_left: 4 });
+        let places =
+            || [4, 2, 1].map(|attempts_left| suspects.has_place_for(Suspect { attempts_left }));
+        assert_eq!(places(), [false, false, false]);
+        tokio::time::advance(Duration::from_millis(100)).await;
+        assert_eq!(places(), [true, false, false]);
         tokio::time::advance(Duration::from_secs(9)).await;
-        assert_eq!(places(), [true, false]);
+        assert_eq!(places(), [true, true, false]);
         tokio::time::advance(Duration::from_secs(1)).await;
-        assert_eq!(places(), [true, true]);
+        assert_eq!(places(), [true, true, true]);
     }
 }

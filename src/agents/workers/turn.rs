@@ -11,10 +11,10 @@ use tokio::time::timeout;
 use tonic::async_trait;
 
 use super::connection::{Received, Worker};
-use super::frames;
 use super::pool::{Assignment, WorkerPool};
+use super::{frames, step_frames};
 use crate::agents::reports::{
-    self, Action, Found, Recipient, Report, Reporter, TurnEnd, TurnInput,
+    self, Action, Found, Recipient, Report, Reporter, StepReply, TurnEnd, TurnInput,
 };
 use crate::agents::stop::unless_stopped;
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
@@ -60,6 +60,9 @@ async fn hand_over<'a>(
         }
     };
     let worker = &assignment.worker;
+    if worker.is_resumable {
+        turn.declare_resumable().await?;
+    }
     let is_rerun = turn.attempt() > 1;
     let mut frame = frames::encode_turn(input);
     frame.id = assignment.id;
@@ -112,6 +115,11 @@ impl Reporter for RunningTurn<'_> {
         let Some((frame, _share)) = received else {
             return Box::pin(self.cut_short(turn)).await;
         };
+        // A suspect that has finished a step is past whatever may have killed its last worker.
+        if self.assignment.is_suspect && worker_slots::suspect(turn).is_none() {
+            self.assignment.is_suspect = false;
+            self.assignment.worker.suspects.remove(self.assignment.id);
+        }
         let size = frame.encoded_len();
         if size > HEAVY_BYTES {
             // The report keeps its share of the backlog meanwhile, so the worker is not read from.
@@ -192,6 +200,11 @@ impl Recipient for TurnOutbox {
     async fn answer(&self, found: Result<Found, BoxError>) {
         let answers = vec![frames::encode_answer(self.turn, found)];
         self.worker.answer(FromServer { answers, ..Default::default() }).await;
+    }
+
+    async fn step_reply(&self, call: u64, number: u32, reply: StepReply) {
+        let step_replies = vec![step_frames::encode_reply(self.turn, call, number, reply)];
+        self.worker.answer(FromServer { step_replies, ..Default::default() }).await;
     }
 
     async fn child_settled(&self, key: String, child: Task) {

@@ -53,7 +53,8 @@ pub(crate) struct Rules {
     pub(crate) concurrency: usize,
     pub(crate) queue: usize,
     pub(crate) timeout: Option<Duration>,
-    pub(crate) max_attempts: u32,
+    /// Without this, only a resumable turn runs again.
+    pub(crate) max_attempts: Option<u32>,
     pub(crate) joins_text: bool,
     /// How many of its last messages the task that a turn is given has, if not all.
     pub(crate) input_history: Option<usize>,

@@ -49,8 +49,8 @@ pub(crate) trait WorkerHost: Any + Send + Sync {
 /// A turn that was on a worker when that was lost, and may have been the cause.
 #[derive(Clone, Copy)]
 pub(crate) struct Suspect {
-    /// Its task fails if this attempt is lost too.
-    pub(crate) is_last_attempt: bool,
+    /// Its task fails once this many more attempts are lost.
+    pub(crate) attempts_left: u32,
 }
 
 /// What a [`WorkerHost`] needs of its server.

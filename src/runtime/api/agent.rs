@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use serde_json::Value as Json;
-
-use super::Turn;
+use super::{Abandoned, Turn};
 use crate::error::BoxError;
 use crate::proto::AgentCard;
 use crate::runtime::StopSignal;
@@ -37,6 +35,12 @@ pub trait Agent: Send + Sync + 'static {
         false
     }
 
+    /// Whether every turn is safe to run again from the top. If not, a turn that a crash cuts short runs
+    /// again only once it has begun a [step](crate::TaskHandle::step) or saved a checkpoint.
+    fn is_resumable(&self) -> bool {
+        false
+    }
+
     /// Whether running a turn again from a checkpoint repeats no side effect. If so, a turn that
     /// has a checkpoint is carried on after a crash however many attempts it has used.
     fn rejoins(&self) -> bool {
@@ -61,16 +65,6 @@ pub trait Agent: Send + Sync + 'static {
         drop(task);
         async { Ok(()) }
     }
-}
-
-/// A task that the server has ended, whether a turn was running or not.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Abandoned {
-    /// The task's id.
-    pub task_id: String,
-    /// The last checkpoint that was saved for it.
-    pub checkpoint: Option<Json>,
 }
 
 impl<F, Fut> Agent for F

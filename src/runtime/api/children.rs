@@ -42,7 +42,7 @@ impl TaskHandle {
     /// later. A call that is not allowed fails this task, as does a used key with another agent or message.
     pub async fn call(&self, call: Call) -> Result<String, Stopped> {
         let checkpoint = self.staged.lock().checkpoint.take();
-        let child = Box::pin(self.attempt.call(call, &self.trace, checkpoint)).await?;
+        let child = Box::pin(self.attempt.call(call, checkpoint)).await?;
         self.pace().await;
         Ok(child.to_string())
     }
@@ -55,7 +55,7 @@ impl TaskHandle {
         key: &str,
         answer: impl Into<Message>,
     ) -> Result<bool, Stopped> {
-        Box::pin(self.attempt.answer_child(key, answer.into(), &self.trace)).await
+        Box::pin(self.attempt.answer_child(key, answer.into())).await
     }
 
     /// Waits in place until a child has ended or asks a question, and returns it. Meanwhile children

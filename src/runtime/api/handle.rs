@@ -123,6 +123,8 @@ impl TaskHandle {
     pub(crate) fn interrupt(self, reason: String, cause: Interruption) -> Outcome {
         let attempt = &self.0.attempt;
         let cause = if attempt.is_drained() { Interruption::Drain } else { cause };
+        // A staged checkpoint makes the turn resumable, so it is saved first.
+        let _ = self.0.write(Input::Record);
         let rerun = attempt.turn.announce_rerun(true);
         let _ = self.0.write(Input::CutShort { reason, cause, rerun });
         Outcome(Ending::Written)
@@ -143,7 +145,7 @@ impl TaskHandle {
     }
 
     /// Waits while too much is uncommitted, and now and then lets other work run.
-    pub(super) async fn pace(&self) {
+    pub(crate) async fn pace(&self) {
         self.0.attempt.turn.writer.wait_for_room().await;
         tokio::task::coop::consume_budget().await;
     }

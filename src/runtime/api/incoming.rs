@@ -10,7 +10,6 @@ use serde_json::{Map, Value as Json};
 
 use super::Stopped;
 use crate::basics::allowance::Allowance;
-use crate::basics::trace::Trace;
 use crate::error::{BoxError, Error};
 use crate::proto::{JsonText, Message, Struct, Task};
 use crate::runtime::attempt::{Attempt, PriorState};
@@ -25,7 +24,6 @@ use crate::store::is_named_after;
 pub struct Incoming {
     pub(in crate::runtime) attempt: Arc<Attempt>,
     pub(in crate::runtime) prior: PriorState,
-    pub(in crate::runtime) trace: Trace,
     /// The turn's extensions, if the card has gained one of them since the message came.
     pub(in crate::runtime) extensions: Option<Box<[String]>>,
     pub(in crate::runtime) staged: Mutex<Staged>,
@@ -107,7 +105,7 @@ impl Incoming {
     }
 
     /// Saves a checkpoint together with whatever the agent does to the task next: after a crash
-    /// both are there or neither is. Clients never see it.
+    /// both are there or neither is. Clients never see it. From then on, the turn runs again after a crash.
     pub fn checkpoint_next(&self, checkpoint: impl Into<Json>) {
         self.checkpoint_text_next(checkpoint.into().into());
     }
@@ -167,7 +165,7 @@ impl Incoming {
 
     /// The `traceparent` and `tracestate` headers that carry the trace on, if there is one.
     pub fn trace_headers(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        self.trace.headers()
+        self.attempt.trace.headers()
     }
 
     /// The most bytes that one message, artifact update, checkpoint or memory may have.

@@ -1,5 +1,6 @@
 //! The agent API: what an agent is given, and what it can do.
 
+mod abandoned;
 mod agent;
 mod children;
 mod file;
@@ -7,15 +8,18 @@ mod handle;
 mod incoming;
 mod lookups;
 mod protocol_error;
+mod steps;
 mod turn;
 mod undo;
 
-pub use agent::{Abandoned, Agent, AgentResult, Outcome, Stopped};
+pub use abandoned::Abandoned;
+pub use agent::{Agent, AgentResult, Outcome, Stopped};
 pub use children::Call;
 pub use file::FileStream;
 pub use handle::{ArtifactStream, TaskHandle};
 pub use incoming::Incoming;
 pub use protocol_error::ProtocolError;
+pub use steps::{Step, StepError, StepTry};
 pub use turn::Turn;
 
 pub(super) use agent::Ending;

@@ -67,6 +67,8 @@ impl InFlight {
             freed_key: pending.freed_key,
             webhook: pending.webhook,
             wait: pending.wait,
+            steps: pending.steps.into_values().collect(),
+            usage: pending.usage,
             children: child_writes,
             head,
             base,

@@ -1,12 +1,13 @@
 //! What waits in a task's writer for the next commit.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use uuid::Uuid;
 
 use super::TaskWriter;
 use crate::runtime::queue::Place;
-use crate::store::{ChildLink, DedupeKey, Webhook};
+use crate::store::{ChildLink, DedupeKey, StepRow, UsageRow, Webhook};
 use crate::task::{Event, StopReason, TurnRequest, WaitChange};
 
 /// What the next commit stores beside the head.
@@ -20,9 +21,20 @@ pub(super) struct Pending {
     pub(super) freed_key: Option<Vec<u8>>,
     pub(super) webhook: Option<Webhook>,
     pub(super) wait: Option<WaitChange>,
+    pub(super) steps: BTreeMap<u32, StepRow>,
+    pub(super) usage: Vec<UsageRow>,
     pub(super) children: Vec<NewChild>,
     pub(super) place: Option<Place>,
     pub(super) bytes: usize,
+}
+
+impl Pending {
+    pub(super) fn add_step(&mut self, StagedStep { mut row, usage }: StagedStep) {
+        let earlier = self.steps.remove(&row.number);
+        row.body = row.body.or(earlier.and_then(|it| it.body));
+        self.steps.insert(row.number, row);
+        self.usage.extend(usage);
+    }
 }
 
 /// What goes into the same commit as an input.
@@ -31,8 +43,17 @@ pub(crate) struct Staged {
     pub(crate) checkpoint: Option<Vec<u8>>,
     pub(crate) memory: Option<Vec<u8>>,
     pub(crate) child: Option<Box<NewChild>>,
+    pub(crate) step: Option<Box<StagedStep>>,
+    /// Makes the turn resumable, if the input leaves it running.
+    pub(crate) is_resumable: bool,
     /// A message's place in the queue, which is given back if the write is lost.
     pub(in crate::runtime) place: Option<Place>,
+}
+
+/// A change to a step, with any usage that it adds.
+pub(crate) struct StagedStep {
+    pub(crate) row: StepRow,
+    pub(crate) usage: Option<UsageRow>,
 }
 
 /// A child whose first write goes into its parent's commit. If this is dropped before that, the child

@@ -135,7 +135,7 @@ impl TaskWriter {
         self: &Arc<Self>,
         from: Option<&StopSignal>,
         input: Input,
-        Staged { checkpoint, memory, child, place }: Staged,
+        Staged { checkpoint, memory, child, step, is_resumable, place }: Staged,
     ) -> Result<(WriteId, bool), Refused> {
         let mut task = self.task.lock();
         if from.is_some_and(|turn| turn.reason().is_some()) {
@@ -152,6 +152,14 @@ impl TaskWriter {
             let writer = child.writer().filter(|writer| self.replica.writer.register(writer));
             let bytes = writer.and_then(|it| it.read(|it| Some(it.pending.as_ref()?.bytes)));
             task.write(bytes.unwrap_or_default()).children.push(*child);
+        }
+        if let Some(step) = step {
+            task.write(step.row.size()).add_step(*step);
+        }
+        let is_running = task.turn.record().is_some_and(|it| it.phase == Phase::Running);
+        if is_resumable && is_running && !task.losses.is_resumable {
+            task.losses.is_resumable = true;
+            task.write(0);
         }
         if place.is_some() {
             task.write(0).place = place;
@@ -247,6 +255,11 @@ impl TaskWriter {
     /// Adds to what operators are shown as the cause, if the task fails.
     pub(crate) fn add_diagnostics(&self, bytes: &[u8]) {
         self.task.lock().progress.add_diagnostics(bytes);
+    }
+
+    /// Names the step whose error is the cause, if the task fails. 0 says that no step's is.
+    pub(crate) fn blame_step(&self, number: u32) {
+        self.task.lock().progress.failed_step = Some(number);
     }
 
     /// Makes the text that is appended from now on read back as one part.

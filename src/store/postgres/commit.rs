@@ -20,10 +20,12 @@ const BYTES_PER_SECOND: usize = 2 << 20;
 type Push = fn(&mut RowArray, &Write) -> StoreResult<()>;
 
 /// The arguments that the writes fill, each with its row type.
-const ARGUMENTS: [(&str, &str, Push); 10] = [
+const ARGUMENTS: [(&str, &str, Push); 12] = [
     ("writes", "a2ad_write", push_head),
     ("events", "a2ad_events", push_events),
     ("notes", "a2ad_notes", push_notes),
+    ("steps", "a2ad_steps", push_steps),
+    ("usage", "a2ad_usage", push_usage),
     ("dedupe_keys", "a2ad_dedupe_keys", push_dedupe_key),
     ("freed_keys", "a2ad_task_bytes", push_freed_key),
     ("memories", "a2ad_task_bytes", push_memory),
@@ -59,7 +61,8 @@ impl Postgres {
 
 fn body_bytes(write: &Write) -> usize {
     let notes = write.request.iter().chain(&write.checkpoint).chain(&write.memory);
-    write.rows.iter().map(|row| &row.body).chain(notes).map(Vec::len).sum()
+    let bodies = write.rows.iter().map(|row| &row.body).chain(notes).map(Vec::len);
+    bodies.chain(write.steps.iter().map(StepRow::size)).sum()
 }
 
 fn push_head(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
@@ -85,6 +88,7 @@ fn push_head(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
         &head.owner().map(|owner| owner.0),
         &head.turn.map(|turn| turn.losses.counted.cast_signed()),
         &head.turn.map(|turn| turn.losses.is_suspect),
+        &head.turn.map(|turn| turn.losses.is_resumable),
     ])
 }
 
@@ -101,6 +105,28 @@ fn push_notes(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
         if let Some(body) = body {
             rows.push(&[&write.head.id, &(note as i32), body])?;
         }
+    }
+    Ok(())
+}
+
+fn push_steps(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    for StepRow { number, position, header, body } in &write.steps {
+        rows.push(&[&write.head.id, &i64::from(*number), position, header, body])?;
+    }
+    Ok(())
+}
+
+fn push_usage(rows: &mut RowArray, Write { head, usage, .. }: &Write) -> StoreResult<()> {
+    for UsageRow { stamp, usage } in usage {
+        rows.push(&[
+            &head.id,
+            stamp,
+            &&*head.scope.agent,
+            &&*head.scope.caller,
+            &&*usage.model,
+            &usage.input_tokens.cast_signed(),
+            &usage.output_tokens.cast_signed(),
+        ])?;
     }
     Ok(())
 }

@@ -122,7 +122,7 @@ impl Inspector for PostgresInspector {
 
     async fn next_heads(&mut self) -> StoreResult<Vec<Result<Head, (Uuid, String)>>> {
         let sql = "SELECT * FROM a2ad_tasks
-                   LEFT JOIN LATERAL (SELECT phase, due, owner, losses, is_suspect
+                   LEFT JOIN LATERAL (SELECT phase, due, owner, losses, is_suspect, is_resumable
                                       FROM a2ad_turns WHERE task = id LIMIT 1) turn ON true
                    WHERE id > $1 ORDER BY id LIMIT $2";
         let rows = self.query(sql, &[&self.last_task, &INSPECTED_AT_ONCE]).await?;

@@ -19,6 +19,7 @@ mod read;
 mod replicas;
 mod rows;
 mod status;
+mod steps;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -139,6 +140,19 @@ impl Store for Postgres {
                    SELECT id, $2::integer, $3::bytea FROM a2ad_tasks WHERE id = $1 FOR KEY SHARE
                    ON CONFLICT (task, kind) DO UPDATE SET body = excluded.body";
         self.calls.query(sql, &[&task, &(note as i32), &&*body]).await.map(drop)
+    }
+
+    async fn count_steps(&self, task: Uuid) -> StoreResult<StepCounts> {
+        self.step_counts(task).await
+    }
+
+    async fn steps(&self, range: StepRange) -> StoreResult<Vec<StepRow>> {
+        self.list_steps(range).await
+    }
+
+    async fn step_body(&self, task: Uuid, number: u32) -> StoreResult<Option<Vec<u8>>> {
+        let sql = "SELECT body FROM a2ad_steps WHERE task = $1 AND number = $2";
+        Ok(self.calls.query(sql, &[&task, &i64::from(number)]).await?.first().map(|row| row.get(0)))
     }
 
     async fn memory(&self, scope: &Scope, context_id: &str) -> StoreResult<Option<Vec<u8>>> {

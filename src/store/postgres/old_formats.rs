@@ -23,7 +23,7 @@ pub(super) fn tables_as_current(format: i32) -> String {
                     NULL::integer AS checksum FROM a2ad_tasks),
          a2ad_turns AS (
              SELECT NULL::uuid AS task, 0 AS phase, 0::bigint AS due, 0::bigint AS owner,
-                    0 AS losses, false AS is_suspect WHERE false),
+                    0 AS losses, false AS is_suspect, false AS is_resumable WHERE false),
          a2ad_counts AS (SELECT tenant AS agent, caller, state, n FROM a2ad_counts),
          a2ad_webhooks AS (SELECT task, body FROM a2ad_hooks),
          a2ad_memories AS ({memories})"

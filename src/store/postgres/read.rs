@@ -22,7 +22,7 @@ pub(super) struct Reads {
 }
 
 pub(super) const READS: Reads = Reads {
-    head: "SELECT (head).*, (turn).phase, (turn).due, (turn).owner, (turn).losses, (turn).is_suspect
+    head: "SELECT (head).*, (turn).phase, (turn).due, (turn).owner, (turn).losses, (turn).is_suspect, (turn).is_resumable
            FROM a2ad_heads(tasks => ARRAY[$1])",
     first_rows: "SELECT a2ad_read(
         of_task => $1, after => $2, until => $3, with_chunks => $4, most_rows => $5, most_bytes => $6)",

@@ -90,9 +90,9 @@ impl SharedStore for Postgres {
         // The function is stable, so it sees exactly the snapshot that is returned with it.
         let sql = "SELECT pg_current_snapshot()::text, pg_postmaster_start_time(), NULL::uuid, NULL::bigint,
                           NULL::integer AS phase, NULL::bigint AS due, NULL::bigint AS owner,
-                          NULL::integer AS losses, NULL::boolean AS is_suspect
+                          NULL::integer AS losses, NULL::boolean AS is_suspect, NULL::boolean AS is_resumable
                    UNION ALL SELECT NULL, NULL, changed, last_seq, (turn).phase, (turn).due, (turn).owner,
-                          (turn).losses, (turn).is_suspect
+                          (turn).losses, (turn).is_suspect, (turn).is_resumable
                    FROM a2ad_changes(seen => $1::pg_snapshot, also => $2)";
         let seen = self.snapshot.lock().clone();
         let values: [&dyn Value; _] = [&seen.as_ref().map(|it| &*it.transactions), &also.to_vec()];

@@ -15,8 +15,7 @@ use crate::task::{
 };
 
 /// What [`to_head`] reads, from a function that returns a `head` and a `turn`.
-pub(super) const HEAD: &str =
-    "(head).*, (turn).phase, (turn).due, (turn).owner, (turn).losses, (turn).is_suspect";
+pub(super) const HEAD: &str = "(head).*, (turn).phase, (turn).due, (turn).owner, (turn).losses, (turn).is_suspect, (turn).is_resumable";
 
 /// PostgreSQL has no unsigned integers.
 pub(super) fn stored_checksum(checksum: u32) -> i32 {
@@ -68,7 +67,7 @@ pub(super) fn to_whole_heads(rows: &[Row]) -> Vec<Head> {
     rows.iter().filter(|row| has_head(row)).filter_map(to_whole_head).collect()
 }
 
-/// Reads the columns `phase`, `due`, `owner`, `losses` and `is_suspect`.
+/// Reads the columns `phase`, `due`, `owner`, `losses`, `is_suspect` and `is_resumable`.
 pub(super) fn to_turn(row: &Row) -> Result<Option<StoredTurn>, Mismatch> {
     let Some(phase) = row.get("phase") else { return Ok(None) };
     Ok(Some(StoredTurn {
@@ -78,6 +77,7 @@ pub(super) fn to_turn(row: &Row) -> Result<Option<StoredTurn>, Mismatch> {
         losses: Losses {
             counted: row.get::<_, i32>("losses").cast_unsigned(),
             is_suspect: row.get("is_suspect"),
+            is_resumable: row.get("is_resumable"),
         },
     }))
 }

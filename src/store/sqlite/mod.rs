@@ -22,6 +22,7 @@ mod search;
 mod sql;
 mod stat;
 mod status;
+mod steps;
 mod turns;
 mod waits;
 mod write;
@@ -194,6 +195,18 @@ impl Store for Sqlite {
 
     async fn put_note(&self, task: Uuid, note: Note, body: Vec<u8>) -> StoreResult<()> {
         self.write(move |db| write::put_note(db, task, note, &body)).await
+    }
+
+    async fn count_steps(&self, task: Uuid) -> StoreResult<StepCounts> {
+        self.read_in_pool(move |db| steps::count(db, task)).await
+    }
+
+    async fn steps(&self, range: StepRange) -> StoreResult<Vec<StepRow>> {
+        self.read_in_pool(move |db| steps::list(db, range)).await
+    }
+
+    async fn step_body(&self, task: Uuid, number: u32) -> StoreResult<Option<Vec<u8>>> {
+        self.read_in_pool(move |db| steps::body(db, task, number)).await
     }
 
     async fn memory(&self, scope: &Scope, context_id: &str) -> StoreResult<Option<Vec<u8>>> {

@@ -11,7 +11,8 @@ pub(super) fn show_as_current(db: &Connection, format: i32) -> Result<()> {
              version, opening_seq, opening, {checksum} AS checksum FROM main.tasks;
          CREATE TEMP VIEW events AS SELECT task, bulk AS only_chunks, seq, body FROM main.events;
          CREATE TEMP VIEW webhooks AS SELECT task, body FROM main.hooks;
-         CREATE TEMP VIEW turns (task, phase, due, owner, losses, is_suspect) AS SELECT 0, 0, 0, 0, 0, 0 WHERE false;
+         CREATE TEMP VIEW turns (task, phase, due, owner, losses, is_suspect, is_resumable)
+             AS SELECT 0, 0, 0, 0, 0, 0, 0 WHERE false;
          CREATE TEMP VIEW links (child) AS SELECT 0 WHERE false;"
     ))?;
     if format == 1 {

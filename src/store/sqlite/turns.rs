@@ -8,18 +8,20 @@ use crate::store::*;
 use crate::task::Losses;
 
 pub(super) fn of_task(db: &Connection, task: i64) -> Result<Option<StoredTurn>> {
-    db.prepare_cached("SELECT phase, due, owner, losses, is_suspect FROM turns WHERE task = ?1")?
-        .query_row([task], |row| {
-            let (phase, due, owner, counted, is_suspect): (_, _, Option<i64>, _, _) =
-                row.try_into()?;
-            Ok(StoredTurn {
-                phase,
-                due,
-                owner: owner.map(ReplicaId),
-                losses: Losses { counted, is_suspect },
-            })
+    db.prepare_cached(
+        "SELECT phase, due, owner, losses, is_suspect, is_resumable FROM turns WHERE task = ?1",
+    )?
+    .query_row([task], |row| {
+        let (phase, due, owner, counted, is_suspect, is_resumable): (_, _, Option<i64>, _, _, _) =
+            row.try_into()?;
+        Ok(StoredTurn {
+            phase,
+            due,
+            owner: owner.map(ReplicaId),
+            losses: Losses { counted, is_suspect, is_resumable },
         })
-        .optional()
+    })
+    .optional()
 }
 
 /// Stores or removes the head's turn. If the task is a child, its link must be stored already.
@@ -27,13 +29,13 @@ pub(super) fn put(db: &Connection, Head { id, scope, turn, .. }: &Head) -> Resul
     let Some(StoredTurn { phase, due, owner, losses }) = *turn else {
         return run(db, "DELETE FROM turns WHERE task = ?1", [key(*id)]).map(drop);
     };
-    let sql = "INSERT INTO turns (task, agent, caller, phase, due, owner, losses, is_suspect, is_child)
-               VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8,
+    let sql = "INSERT INTO turns (task, agent, caller, phase, due, owner, losses, is_suspect, is_resumable, is_child)
+               VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9,
                        iif(?6 IS NULL, EXISTS (SELECT 1 FROM links WHERE child = ?1), false))
                ON CONFLICT DO UPDATE SET phase = ?4, due = ?5, owner = ?6, losses = ?7, is_suspect = ?8,
-                                         is_child = excluded.is_child";
+                                         is_resumable = ?9, is_child = excluded.is_child";
     let owner = owner.map(|owner| owner.0);
-    let Losses { counted, is_suspect } = losses;
+    let Losses { counted, is_suspect, is_resumable } = losses;
     run(
         db,
         sql,
@@ -45,7 +47,8 @@ pub(super) fn put(db: &Connection, Head { id, scope, turn, .. }: &Head) -> Resul
             due,
             owner,
             counted,
-            is_suspect
+            is_suspect,
+            is_resumable
         ],
     )
     .map(drop)

@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::keys::{founder, key};
 use super::packing::pack;
 use super::sql::{all, comma_separated, run};
-use super::{links, read, turns, waits};
+use super::{links, read, steps, turns, waits};
 use crate::proto::TaskState;
 use crate::store::*;
 
@@ -82,12 +82,15 @@ fn put_task<'a>(
         turns::put(db, &write.head)?;
     }
     waits::put(db, write)?;
+    let step_bytes = steps::put(db, write)?;
     counts.add(&write.head.scope, write.head.at.state, 1);
     if let Some(base) = write.base {
         counts.add(&write.head.scope, base.state, -1);
     }
     let notes = write.request.iter().chain(&write.checkpoint).chain(&write.memory);
-    Ok(Some(rows.iter().map(|row| &row.body).chain(notes).map(Vec::len).sum()))
+    Ok(Some(
+        step_bytes + rows.iter().map(|row| &row.body).chain(notes).map(Vec::len).sum::<usize>(),
+    ))
 }
 
 /// Splits off the log's first row, if it is to be stored with the head. The rest go into `events`.
@@ -264,6 +267,7 @@ pub(super) fn remove(db: &Connection, tasks: &[(i64, Vec<u8>, Scope, i32)]) -> R
     for (key, id, scope, state) in tasks {
         run(db, "DELETE FROM tasks WHERE key = ?1", [key])?;
         run(db, "DELETE FROM waits WHERE task = ?1", [key])?;
+        run(db, "DELETE FROM steps WHERE task = ?1", [key])?;
         links::forget(db, *key)?;
         for table in ["events", "notes", "webhooks"] {
             run(db, &format!("DELETE FROM {table} WHERE task = ?1"), [id])?;

@@ -17,7 +17,7 @@ fn status(state: TaskState, keeps_running: bool) -> Input {
 }
 
 fn rerun(max_attempts: u32) -> Rerun {
-    Rerun { max_attempts, rejoins: false, awaits_worker: false }
+    Rerun { max_attempts: Some(max_attempts), rejoins: false, awaits_worker: false }
 }
 
 fn any_input(rng: &mut StdRng, at: Position) -> Input {
@@ -61,7 +61,7 @@ fn any_input(rng: &mut StdRng, at: Position) -> Input {
         37 => Input::Fail(StopReason::TimedOut, "late".into()),
         38 => Input::PutBack,
         39 => Input::Requeue { awaits_worker: rng.random() },
-        41..43 => Input::Park(request(), begin),
+        41..43 => Input::Park { request: request(), wait: begin, has_steps: false },
         _ => Input::WriteLost(StopReason::Superseded),
     }
 }
@@ -178,7 +178,7 @@ fn any_sequence_of_inputs_keeps_the_turn_and_its_task_in_step() {
                 Input::Accept
                     | Input::Reply(_)
                     | Input::Output(_)
-                    | Input::Park(..)
+                    | Input::Park { .. }
                     | Input::Unavailable { .. }
             );
             if !model.apply(input) {
@@ -307,11 +307,14 @@ fn only_losses_that_may_be_the_turns_fault_count_and_a_limit_of_one_allows_no_re
 fn an_answer_and_a_wait_each_clear_the_losses() {
     let begin = WaitState::default().begin(Awaited { children: AwaitedChildren::All, until: None });
     let answer = Input::Message { request: request(), after: 3, has_slot: true };
-    for inputs in
-        [vec![status(TaskState::InputRequired, false), answer], vec![Input::Park(request(), begin)]]
-    {
-        let mut model =
-            Model { losses: Losses { counted: 2, is_suspect: true }, ..Model::running() };
+    for inputs in [
+        vec![status(TaskState::InputRequired, false), answer],
+        vec![Input::Park { request: request(), wait: begin, has_steps: false }],
+    ] {
+        let mut model = Model {
+            losses: Losses { counted: 2, is_suspect: true, is_resumable: false },
+            ..Model::running()
+        };
         assert!(inputs.into_iter().all(|input| model.apply(input)));
         assert_eq!(model.losses, Losses::default());
     }

@@ -50,7 +50,7 @@ fn migrated() -> Connection {
 fn each_unfinished_turn_gets_its_phase_due_time_and_owner() {
     let db = migrated();
     let turn = |phase, due, owner: Option<_>| StoredTurn::new(phase, due, owner.map(ReplicaId));
-    let losses = crate::task::Losses { counted: 2, is_suspect: false };
+    let losses = crate::task::Losses { counted: 2, ..Default::default() };
     let expected = [
         Some(turn(Phase::Running, Some(10), Some(5))),
         Some(StoredTurn { losses, ..turn(Phase::Running, Some(20), Some(0)) }),

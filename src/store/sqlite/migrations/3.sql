@@ -45,7 +45,8 @@ CREATE TABLE turns (
     is_child   INTEGER NOT NULL, -- this is worked out only for a turn that is stored with no owner
     -- See src/task/rerun.rs.
     losses     INTEGER NOT NULL DEFAULT 0,
-    is_suspect INTEGER NOT NULL DEFAULT 0
+    is_suspect INTEGER NOT NULL DEFAULT 0,
+    is_resumable INTEGER NOT NULL DEFAULT 0
 ) STRICT;
 
 -- A turn is in at most one of these indexes.
@@ -142,33 +143,28 @@ DROP TABLE orphans;
 DROP INDEX tasks_by_owner;
 ALTER TABLE tasks DROP owner;
 
--- One row for each step of a task, written once.
+-- One row for each step of a task: see src/store/steps.rs. The body is packed, as a log's rows are.
 CREATE TABLE steps (
-    task            INTEGER NOT NULL,
-    number          INTEGER NOT NULL,
-    name            TEXT NOT NULL,
-    fingerprint     INTEGER,
-    idempotency_key TEXT,
-    outcome         INTEGER NOT NULL,
-    tries           INTEGER NOT NULL,
-    started         INTEGER NOT NULL,
-    ended           INTEGER NOT NULL,
-    input           BLOB,
-    body            BLOB NOT NULL,
+    task     INTEGER NOT NULL,
+    number   INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    header   BLOB NOT NULL,
+    body     BLOB NOT NULL,
     PRIMARY KEY (task, number)
 ) STRICT;
+
+CREATE INDEX steps_by_position ON steps (task, position, number);
 
 -- The tokens that a task's calls to models have used.
 CREATE TABLE usage (
     task          INTEGER NOT NULL,
-    number        INTEGER NOT NULL,
+    stamp         INTEGER NOT NULL,
     agent         TEXT NOT NULL,
     caller        TEXT NOT NULL,
     model         TEXT NOT NULL,
     input_tokens  INTEGER NOT NULL,
     output_tokens INTEGER NOT NULL,
-    stamp         INTEGER NOT NULL,
-    PRIMARY KEY (task, number)
+    PRIMARY KEY (task, stamp)
 ) STRICT, WITHOUT ROWID;
 
 CREATE INDEX usage_by_stamp ON usage (stamp);

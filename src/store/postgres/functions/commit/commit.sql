@@ -1,7 +1,7 @@
 -- Commits a whole batch, and returns the tasks whose writes lost a race.
 --
 -- Every statement that waits for locks takes them in one order: tasks, dedupe keys, counts, memories,
--- waits, links and webhooks, each sorted by its key. A task's lock covers its turn, events and notes.
+-- waits, links and webhooks, each sorted by its key. A task's lock covers its turn, events, notes, steps and usage.
 CREATE OR REPLACE FUNCTION a2ad_commit(
     me bigint,
     count_slot integer,
@@ -10,6 +10,8 @@ CREATE OR REPLACE FUNCTION a2ad_commit(
     writes a2ad_write[] DEFAULT '{}',
     events a2ad_events[] DEFAULT '{}',
     notes a2ad_notes[] DEFAULT '{}',
+    steps a2ad_steps[] DEFAULT '{}',
+    usage a2ad_usage[] DEFAULT '{}',
     dedupe_keys a2ad_dedupe_keys[] DEFAULT '{}',
     freed_keys a2ad_task_bytes[] DEFAULT '{}',
     memories a2ad_task_bytes[] DEFAULT '{}',
@@ -37,6 +39,8 @@ BEGIN
         writes := ARRAY (SELECT w FROM unnest(writes) w WHERE id NOT IN (SELECT unnest(skipped)));
         events := ARRAY (SELECT e FROM unnest(events) e WHERE task NOT IN (SELECT unnest(skipped)));
         notes := ARRAY (SELECT n FROM unnest(notes) n WHERE task NOT IN (SELECT unnest(skipped)));
+        steps := ARRAY (SELECT s FROM unnest(steps) s WHERE task NOT IN (SELECT unnest(skipped)));
+        usage := ARRAY (SELECT u FROM unnest(usage) u WHERE task NOT IN (SELECT unnest(skipped)));
         freed_keys := ARRAY (SELECT k FROM unnest(freed_keys) k WHERE task NOT IN (SELECT unnest(skipped)));
         memories := ARRAY (SELECT m FROM unnest(memories) m WHERE task NOT IN (SELECT unnest(skipped)));
         links := ARRAY (SELECT l FROM unnest(links) l WHERE child NOT IN (SELECT unnest(skipped)));
@@ -63,6 +67,15 @@ BEGIN
     END IF;
     IF notes <> '{}' THEN
         INSERT INTO a2ad_notes SELECT * FROM unnest(notes) ON CONFLICT (task, kind) DO UPDATE SET body = excluded.body;
+    END IF;
+    IF steps <> '{}' THEN
+        -- A step that comes with no body keeps the one that it has.
+        INSERT INTO a2ad_steps AS s SELECT task, number, position, header, coalesce(body, '') FROM unnest(steps)
+        ON CONFLICT (task, number) DO UPDATE
+        SET position = excluded.position, header = excluded.header, body = coalesce(nullif(excluded.body, ''), s.body);
+    END IF;
+    IF usage <> '{}' THEN
+        INSERT INTO a2ad_usage SELECT * FROM unnest(usage) ON CONFLICT DO NOTHING;
     END IF;
     IF memories <> '{}' THEN
         -- Of two writes in one context, the later one wins.

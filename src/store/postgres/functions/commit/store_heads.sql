@@ -35,13 +35,13 @@ BEGIN
         DELETE FROM a2ad_notes WHERE task = ANY (batch.without_turn) AND kind = 0;
     END IF;
     IF batch.stores_turn THEN
-        INSERT INTO a2ad_turns (task, agent, caller, phase, due, owner, losses, is_suspect, is_child)
-        SELECT id, agent, caller, phase, due, owner, losses, is_suspect,
+        INSERT INTO a2ad_turns (task, agent, caller, phase, due, owner, losses, is_suspect, is_resumable, is_child)
+        SELECT id, agent, caller, phase, due, owner, losses, is_suspect, is_resumable,
                owner IS NULL AND (SELECT parent FROM a2ad_links WHERE child = w.id) IS NOT NULL
         FROM unnest(writes) w WHERE changes_turn AND phase IS NOT NULL
         ON CONFLICT (task) DO UPDATE
         SET phase = excluded.phase, due = excluded.due, owner = excluded.owner, is_child = excluded.is_child,
-            losses = excluded.losses, is_suspect = excluded.is_suspect;
+            losses = excluded.losses, is_suspect = excluded.is_suspect, is_resumable = excluded.is_resumable;
     END IF;
 
     IF batch.changes_count THEN

@@ -6,7 +6,8 @@ CREATE TYPE a2ad_write AS (
     id uuid, agent text COLLATE "C", caller text COLLATE "C", context text COLLATE "C",
     state integer, stamp bigint, seq bigint, size bigint, attempts integer, version bigint, checksum integer,
     base_version bigint, base_state integer, has_ended boolean,
-    changes_turn boolean, phase integer, due bigint, owner bigint, losses integer, is_suspect boolean
+    changes_turn boolean, phase integer, due bigint, owner bigint, losses integer, is_suspect boolean,
+    is_resumable boolean
 );
 
 CREATE TYPE a2ad_new_link AS (

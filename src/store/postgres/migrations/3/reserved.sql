@@ -1,36 +1,5 @@
 -- Format 3, concluded: tables that nothing writes yet. They are made now, so that using them needs no new format.
 
--- One row for each step of a task, written once.
-CREATE TABLE a2ad_steps (
-    task            uuid NOT NULL,
-    number          bigint NOT NULL,
-    name            text COLLATE "C" NOT NULL,
-    fingerprint     bigint,
-    idempotency_key text COLLATE "C",
-    outcome         integer NOT NULL,
-    tries           integer NOT NULL,
-    started         bigint NOT NULL,
-    ended           bigint NOT NULL,
-    input           bytea,
-    body            bytea NOT NULL,
-    PRIMARY KEY (task, number)
-);
-
--- The tokens that a task has used.
-CREATE TABLE a2ad_usage (
-    task          uuid NOT NULL,
-    number        bigint NOT NULL,
-    agent         text COLLATE "C" NOT NULL,
-    caller        text COLLATE "C" NOT NULL,
-    model         text COLLATE "C" NOT NULL,
-    input_tokens  bigint NOT NULL,
-    output_tokens bigint NOT NULL,
-    stamp         bigint NOT NULL,
-    PRIMARY KEY (task, number)
-);
-
-CREATE INDEX a2ad_usage_by_stamp ON a2ad_usage (stamp);
-
 -- When a rate that all replicas share next allows a start.
 CREATE TABLE a2ad_limits (
     name       text COLLATE "C" PRIMARY KEY,

@@ -73,7 +73,8 @@ CREATE TABLE a2ad_turns (
     is_child   boolean NOT NULL, -- This is kept up only while the turn has no owner.
     -- src/task/rerun.rs says what these two mean.
     losses     integer NOT NULL DEFAULT 0,
-    is_suspect boolean NOT NULL DEFAULT false
+    is_suspect boolean NOT NULL DEFAULT false,
+    is_resumable boolean NOT NULL DEFAULT false
 );
 
 -- In format 2, a negative version marked a cancel, and a turn that had not started had the attempt 0.
@@ -122,3 +123,29 @@ CREATE TABLE a2ad_cards (
     agent text COLLATE "C" PRIMARY KEY,
     body  bytea NOT NULL
 );
+
+-- One row for each step of a task: see src/store/steps.rs.
+CREATE TABLE a2ad_steps (
+    task     uuid NOT NULL,
+    number   bigint NOT NULL,
+    position bigint NOT NULL,
+    header   bytea NOT NULL,
+    body     bytea NOT NULL,
+    PRIMARY KEY (task, number)
+);
+
+CREATE INDEX a2ad_steps_by_position ON a2ad_steps (task, position, number);
+
+-- The tokens that a task's calls to models have used.
+CREATE TABLE a2ad_usage (
+    task          uuid NOT NULL,
+    stamp         bigint NOT NULL,
+    agent         text COLLATE "C" NOT NULL,
+    caller        text COLLATE "C" NOT NULL,
+    model         text COLLATE "C" NOT NULL,
+    input_tokens  bigint NOT NULL,
+    output_tokens bigint NOT NULL,
+    PRIMARY KEY (task, stamp)
+);
+
+CREATE INDEX a2ad_usage_by_stamp ON a2ad_usage (stamp);

@@ -1,0 +1,60 @@
+//! A task's steps and usage.
+
+use rusqlite::{Connection, OptionalExtension, Result, params};
+use uuid::Uuid;
+
+use super::keys::key;
+use super::packing::{Unpacked, pack};
+use super::sql::{all, run};
+use crate::store::*;
+
+/// Returns how many bytes were stored.
+pub(super) fn put(db: &Connection, Write { head, steps, usage, .. }: &Write) -> Result<usize> {
+    let task = key(head.id);
+    let mut bytes = 0;
+    for StepRow { number, position, header, body } in steps {
+        let body = body.as_deref().map(pack);
+        bytes += header.len() + body.as_ref().map_or(0, Vec::len);
+        let sql = "INSERT INTO steps (task, number, position, header, body) VALUES (?1, ?2, ?3, ?4, coalesce(?5, x''))
+                   ON CONFLICT DO UPDATE SET position = ?3, header = ?4, body = coalesce(?5, body)";
+        run(db, sql, params![task, number, position, header, body])?;
+    }
+    for UsageRow { stamp, usage } in usage {
+        let sql = "INSERT OR IGNORE INTO usage (task, stamp, agent, caller, model, input_tokens, output_tokens)
+                   VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)";
+        let Scope { agent, caller } = &head.scope;
+        let input = usage.input_tokens.cast_signed();
+        let output = usage.output_tokens.cast_signed();
+        run(db, sql, params![task, stamp, &**agent, &**caller, usage.model, input, output])?;
+    }
+    Ok(bytes)
+}
+
+pub(super) fn count(db: &Connection, task: Uuid) -> Result<StepCounts> {
+    let sql = "SELECT count(*), coalesce(max(number), 0), coalesce(max(position), 0) FROM steps WHERE task = ?1";
+    let (stored, last, last_position) =
+        db.prepare_cached(sql)?.query_row([key(task)], |row| row.try_into())?;
+    Ok(StepCounts { stored, last, last_position })
+}
+
+pub(super) fn list(db: &Connection, range: StepRange) -> Result<Vec<StepRow>> {
+    let sql = match range.position {
+        Some(_) => {
+            "SELECT number, position, header FROM steps INDEXED BY steps_by_position
+             WHERE task = ?1 AND position = ?2 AND number > ?3 ORDER BY number LIMIT +?4"
+        }
+        None => {
+            "SELECT number, position, header FROM steps WHERE task = ?1 AND number > ?3 ORDER BY number LIMIT +?4"
+        }
+    };
+    all(db, sql, params![key(range.task), range.position, range.after, range.limit], |row| {
+        let (number, position, header) = row.try_into()?;
+        Ok(StepRow { number, position, header, body: None })
+    })
+}
+
+pub(super) fn body(db: &Connection, task: Uuid, number: u32) -> Result<Option<Vec<u8>>> {
+    db.prepare_cached("SELECT body FROM steps WHERE task = ?1 AND number = ?2")?
+        .query_row(params![key(task), number], |row| row.get(0).map(|Unpacked(body)| body))
+        .optional()
+}

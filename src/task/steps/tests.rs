@@ -1,0 +1,91 @@
+use super::*;
+
+fn call(name: &str, arguments: &str) -> StepCall {
+    StepCall::new(name.into(), String::new(), arguments, arguments)
+}
+
+fn hinted(hints: &[&str]) -> StepCall {
+    let hints = Vec::from_iter(hints.iter().map(|it| it.to_string()));
+    let mut call = call("charge", "");
+    call.hints = StepCall::hash_hints(&hints);
+    call
+}
+
+/// The ledger of a rerun, after an earlier run has made these calls.
+fn after(calls: &[StepCall], status: StepStatus) -> Ledger {
+    let mut ledger = Ledger::new(calls.len() as u32);
+    for (number, call) in (1..).zip(calls) {
+        ledger.restore(number, StepHeader { status: status.into(), ..call.header("k".into()) });
+    }
+    ledger
+}
+
+fn take(ledger: &mut Ledger, call: &StepCall) -> Match {
+    let found = ledger.find(call);
+    if let Match::Same(number) | Match::Likely(number) = found {
+        ledger.claim(number, call);
+    }
+    found
+}
+
+#[test]
+fn calls_find_their_steps_in_any_order_and_equal_ones_in_theirs() {
+    let [a, b] = [call("charge", "a"), call("charge", "b")];
+    let mut ledger = after(&[a.clone(), b.clone(), a.clone()], StepStatus::Done);
+    let found = [&b, &a, &a, &a].map(|call| take(&mut ledger, call));
+    assert_eq!(found, [Match::Same(2), Match::Same(1), Match::Same(3), Match::New]);
+}
+
+#[test]
+fn other_arguments_are_in_doubt_until_the_steps_of_that_name_are_claimed() {
+    let mut ledger = after(&[call("charge", "a")], StepStatus::Running);
+    assert_eq!(ledger.find(&call("charge", "b")), Match::Doubtful(1));
+    assert_eq!(ledger.find(&call("ship", "a")), Match::New);
+    take(&mut ledger, &call("charge", "a"));
+    assert_eq!(ledger.find(&call("charge", "b")), Match::New);
+}
+
+#[test]
+fn a_key_replaces_the_arguments_and_leaves_no_doubt() {
+    let keyed = |key: &str, arguments| StepCall::new("charge".into(), key.into(), arguments, "");
+    let ledger = after(&[keyed("a", "noon")], StepStatus::Done);
+    assert_eq!(ledger.find(&keyed("a", "night")), Match::Same(1));
+    assert_eq!(ledger.find(&keyed("b", "noon")), Match::New);
+    assert_eq!(ledger.find(&call("charge", "a")), Match::New);
+}
+
+#[test]
+fn a_reopened_step_is_found_but_leaves_no_doubt() {
+    let ledger = after(&[call("charge", "a")], StepStatus::Reopened);
+    assert_eq!(ledger.find(&call("charge", "a")), Match::Same(1));
+    assert_eq!(ledger.find(&call("charge", "b")), Match::New);
+}
+
+#[test]
+fn hints_choose_among_equals_and_expose_a_wrong_guess() {
+    let mut ledger = after(&[hinted(&["a"]), hinted(&["b"])], StepStatus::Done);
+    let found = ["b", "c", "a"].map(|hint| take(&mut ledger, &hinted(&[hint])));
+    assert_eq!(found, [Match::Same(2), Match::Likely(1), Match::Taken(1)]);
+}
+
+#[test]
+fn a_hint_that_the_call_changed_is_ignored() {
+    let mut header = hinted(&["a", "empty"]).header("k".into());
+    header.forget_changed_hints(&hinted(&["a", "full"]).hints);
+    let mut ledger = Ledger::new(1);
+    ledger.restore(1, header);
+    assert_eq!(ledger.find(&hinted(&["a", "other"])), Match::Same(1));
+    assert_eq!(ledger.find(&hinted(&["b", "other"])), Match::Likely(1));
+}
+
+#[test]
+fn a_step_inside_another_is_found_only_there_and_again_in_its_next_try() {
+    let mut inner = call("charge", "a");
+    inner.parent = 7;
+    let mut ledger = after(&[inner.clone()], StepStatus::Done);
+    assert_eq!(ledger.find(&call("charge", "a")), Match::New);
+    assert_eq!(take(&mut ledger, &inner), Match::Same(1));
+    assert_eq!(ledger.find(&inner), Match::New);
+    ledger.release_children(7);
+    assert_eq!(ledger.find(&inner), Match::Same(1));
+}
