@@ -9,6 +9,7 @@
 mod bench;
 mod chart;
 mod check;
+mod dbos;
 mod grpc;
 mod http;
 mod load;

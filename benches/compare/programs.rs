@@ -45,13 +45,13 @@ impl Programs {
             let install = format!("source scripts/tools.sh; need_python {name} {pins}");
             run(Command::new("bash").args(["-ec", &install]).current_dir(root))
         };
-        let runs_workflow = workloads.contains(&Workload::Workflow) && postgres::server().is_some();
-        if runs_workflow
-            || workloads.iter().any(|it| [Workload::Python, Workload::Model].contains(it))
+        let runs_dbos = workloads.contains(&Workload::Steps)
+            || (workloads.contains(&Workload::Workflow) && postgres::server().is_some());
+        if runs_dbos || workloads.iter().any(|it| [Workload::Python, Workload::Model].contains(it))
         {
             need_python("sdk", "benches/rivals/requirements-sdk.txt")?;
         }
-        if runs_workflow {
+        if runs_dbos {
             need_python("dbos", "benches/rivals/requirements-dbos.txt")?;
         }
 

@@ -14,7 +14,8 @@ pub(crate) enum Side {
     /// The demo agent on SQLite, with a delay added to each sync.
     A2adSlowSync,
     Bare,
-    Dbos,
+    /// DBOS, in the script of this name.
+    Dbos(&'static str, Storage),
     Official,
     Protocol(Storage),
     PythonSdk(Storage),
@@ -57,7 +58,7 @@ impl Side {
             Self::A2ad(Agent::Workflow, _) => ("a2ad", ", Python workers"),
             Self::A2adSlowSync => ("a2ad", ", 2 ms more per sync"),
             Self::Bare => return "bare tonic, no store".into(),
-            Self::Dbos => ("DBOS", ""),
+            Self::Dbos(..) => ("DBOS", ""),
             Self::Official => ("official Rust SDK", ""),
             Self::Protocol(_) => ("a2a-protocol-server", ""),
             Self::PythonSdk(_) | Self::PythonUpstream => ("official Python SDK", ""),
@@ -72,9 +73,11 @@ impl Side {
 
     pub(crate) fn storage(self) -> Storage {
         match self {
-            Self::A2ad(_, storage) | Self::Protocol(storage) | Self::PythonSdk(storage) => storage,
+            Self::A2ad(_, storage)
+            | Self::Dbos(_, storage)
+            | Self::Protocol(storage)
+            | Self::PythonSdk(storage) => storage,
             Self::A2adSlowSync => Storage::Sqlite,
-            Self::Dbos => Storage::Postgres,
             Self::Bare | Self::Official | Self::PythonUpstream => Storage::Memory,
         }
     }
@@ -121,7 +124,7 @@ impl Side {
                 command
             }
             Self::Bare => run(&programs.rivals, &["bare"]),
-            Self::Dbos => run(&programs.dbos_python, &[&script("fan_out.py"), "dbos", place]),
+            Self::Dbos(name, _) => run(&programs.dbos_python, &[&script(name), "dbos", place]),
             Self::Official => run(&programs.rivals, &["official"]),
             Self::Protocol(Storage::Memory) => run(&programs.rivals, &["protocol"]),
             Self::Protocol(_) => run(&programs.rivals, &["protocol", place]),

@@ -111,7 +111,7 @@ def measure_dbos(url: str, clients: int, seconds: float) -> None:
         results = list(pool.map(partial(run_dbos_process, url, seconds, manager.Barrier(count)), range(count), shares))
     latencies = [latency for _, measured in results for latency in measured]
     elapsed = max(elapsed for elapsed, _ in results)
-    print(json.dumps({"parents": len(latencies), "seconds": elapsed, "latencies": latencies}))
+    print(json.dumps({"operations": len(latencies), "seconds": elapsed, "latencies": latencies}))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ mod postgres;
 mod python;
 mod replicas;
 mod site;
+mod steps;
 mod stored;
 mod stream;
 mod timers;
@@ -65,6 +66,8 @@ pub(crate) enum Workload {
     Parked,
     /// A Python parent with ten children, and the same on DBOS, with A2AD_BENCH_POSTGRES
     Workflow,
+    /// Python turns of many steps, and the same on DBOS, on PostgreSQL too with A2AD_BENCH_POSTGRES
+    Steps,
 }
 
 impl Workload {
@@ -92,6 +95,7 @@ impl Workload {
             Self::Postgres => postgres::run(bench).await?,
             Self::Python => python::run(bench).await?,
             Self::Parked => parked::run(bench).await?,
+            Self::Steps => steps::run(bench).await,
             Self::Workflow => workflow::run(bench).await,
         }
         Ok(())

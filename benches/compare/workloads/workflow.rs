@@ -1,21 +1,19 @@
 //! A Python parent with ten children, on a2ad and on DBOS, with the same PostgreSQL server.
 
-use std::process::Stdio;
 use std::time::Duration;
 
 use a2ad::proto::{Message, TaskState};
-use serde::Deserialize;
 
 use crate::Result;
 use crate::bench::{Bench, Case, ratio};
 use crate::grpc::Grpc;
 use crate::load::{self, Caller};
-use crate::postgres;
 use crate::report::Bound::AtLeast;
 use crate::report::{Focus, Heading};
-use crate::sample::{Sample, percentile};
+use crate::sample::Sample;
 use crate::server::{Server, Store};
 use crate::side::{Agent, Side, Storage, script};
+use crate::{dbos, postgres};
 
 /// These keep DBOS busy, and more would only make each of its parents take longer.
 const CLIENTS: usize = 16;
@@ -30,9 +28,10 @@ pub(super) async fn run(bench: &Bench) {
     let note = "From 16 clients, and an operation is a parent. DBOS is a library, so its clients are in its own processes.";
     // A parent on DBOS can take longer than the usual window.
     let window = bench.scale.window * 2;
+    let rival = Side::Dbos("fan_out.py", Storage::Postgres);
     let cases = [
         Case::new(Side::A2ad(Agent::Workflow, Storage::Postgres), || on_a2ad(bench, window)),
-        Case::new(Side::Dbos, || on_dbos(bench, window)),
+        Case::new(rival, || dbos::measure(bench, rival, &[CLIENTS], window)),
     ];
     let [ours, dbos] = bench.compare(Heading::new(work, Focus::Rate, note), cases).await;
     bench.judge(work, "throughput ÷ DBOS's", ratio(ours, dbos, |sample| sample.rate), AtLeast(3.0));
@@ -69,32 +68,4 @@ impl Caller for Parent {
             false => Err(format!("expected {CHILDREN} right children, got {task:?}").into()),
         }
     }
-}
-
-/// What the closed loop on DBOS prints.
-#[derive(Deserialize)]
-struct Figures {
-    parents: f64,
-    seconds: f64,
-    latencies: Vec<f64>,
-}
-
-async fn on_dbos(bench: &Bench, window: Duration) -> Result<Sample> {
-    let store = Store::empty(Side::Dbos)?;
-    let mut command = store.command(&bench.programs);
-    command.args([CLIENTS.to_string(), window.as_secs_f64().to_string()]);
-    let output = command.stdin(Stdio::null()).kill_on_drop(true).output().await?;
-    if !output.status.success() {
-        let log = String::from_utf8_lossy(&output.stderr);
-        return Err(format!("it ended with {}: {}", output.status, log.trim()).into());
-    }
-    let Figures { parents, seconds, mut latencies } = serde_json::from_slice(&output.stdout)?;
-    Ok(Sample {
-        rate: parents / seconds,
-        p50: percentile(&mut latencies, 50).ok_or("nothing was measured")?,
-        p99: percentile(&mut latencies, 99).ok_or("nothing was measured")?,
-        cpu: f64::NAN,
-        client_cpu: f64::NAN,
-        memory: f64::NAN,
-    })
 }
