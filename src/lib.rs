@@ -46,7 +46,7 @@ pub use protocols::GrpcService;
 #[cfg(feature = "jwt")]
 pub use protocols::SigningKey;
 pub use runtime::{
-    Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome,
+    Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Limit, Outcome,
     ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn, Verification,
 };
 #[cfg(feature = "tls")]

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use a2ad::proto::AgentSkill;
-use a2ad::{BoxError, Builder, Server};
+use a2ad::{BoxError, Builder, Limit, Server};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use serde::Deserialize;
@@ -23,6 +23,7 @@ pub(super) type Values = BTreeMap<String, Vec<OsString>>;
 pub(super) struct Config {
     pub(super) settings: ServerSettings,
     pub(super) named: BTreeMap<String, AgentSettings>,
+    limits: BTreeMap<String, Limit>,
     /// One of the default agent's settings that was given, if any was.
     for_default: Option<String>,
     /// The settings that are not an agent's, as they were written.
@@ -54,6 +55,8 @@ impl Config {
 
     fn parse(text: &str, given: Option<&ArgMatches>) -> Result<Self, Flaw> {
         let mut table = DeTable::parse(text)?.into_inner();
+        let limits =
+            table.remove("limits").map(super::limits::read).transpose()?.unwrap_or_default();
         let mut named = BTreeMap::new();
         if let Some(agents) = table.remove("agents") {
             for (name, agent) in subtable(agents, "agents")? {
@@ -80,14 +83,19 @@ impl Config {
         let for_default = of_agent.pop_last().map(|(name, _)| name);
         let for_default = for_default.or_else(|| skills.first().map(|_| "skills".into()));
         settings.agent.skills = skills;
-        Ok(Self { settings, named, for_default, server_values })
+        Ok(Self { settings, named, limits, for_default, server_values })
     }
 
     /// Checks everything that can be checked without a port or a store.
     pub(super) fn builder(&self) -> Result<Builder, BoxError> {
         let builder = self.add_agents(self.settings.apply(Server::builder())?)?;
+        let builder = self.add_limits(builder);
         builder.check(self.settings.listen)?;
         Ok(builder)
+    }
+
+    pub(super) fn add_limits(&self, builder: Builder) -> Builder {
+        self.limits.iter().fold(builder, |builder, (name, limit)| builder.limit(name, *limit))
     }
 
     pub(super) fn add_agents(&self, mut builder: Builder) -> Result<Builder, BoxError> {
@@ -116,13 +124,13 @@ impl Config {
 }
 
 /// What is wrong, and at which byte of the file.
-struct Flaw {
+pub(super) struct Flaw {
     at: usize,
     problem: String,
 }
 
 impl Flaw {
-    fn at<T>(place: &Spanned<T>, problem: String) -> Self {
+    pub(super) fn at<T>(place: &Spanned<T>, problem: String) -> Self {
         Self { at: place.span().start, problem }
     }
 }
@@ -141,7 +149,7 @@ fn subtable<'a>(value: Spanned<DeValue<'a>>, name: &str) -> Result<DeTable<'a>, 
 }
 
 /// TOML puts a line that is added at the end of a file into the last table.
-fn refuse_server_settings(table: &DeTable<'_>) -> Result<(), Flaw> {
+pub(super) fn refuse_server_settings(table: &DeTable<'_>) -> Result<(), Flaw> {
     let all = ServerSettings::augment_args(Command::new("a2ad"));
     let of_agent = AgentSettings::augment_args(Command::new("agent"));
     for (key, _) in table {

@@ -7,6 +7,7 @@ mod card;
 mod check;
 mod client_tls;
 mod config;
+mod limits;
 mod log_fields;
 mod otlp;
 mod reload;

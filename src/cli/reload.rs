@@ -77,5 +77,6 @@ fn read(
     if !ignored.is_empty() && !config.settings.security.has_pipes() {
         drop(config.builder()?);
     }
-    Ok((config.add_agents(config.settings.apply_caller_limits(Server::builder()))?, ignored))
+    let builder = config.add_limits(config.settings.apply_caller_limits(Server::builder()));
+    Ok((config.add_agents(builder)?, ignored))
 }

@@ -213,7 +213,7 @@ impl Attempt {
         })
     }
 
-    async fn lend_slot(&self) -> Arc<Loan> {
+    pub(super) async fn lend_slot(&self) -> Arc<Loan> {
         let mut children = self.children.lock().await;
         let shared = &mut children.get_or_insert_default().loan;
         let lend = || self.turn.agent.capacity.lend(&self.turn.writer.scope.caller).into();

@@ -42,6 +42,8 @@ pub(crate) use end::cancel;
 pub(crate) use end::stop_for_purge;
 pub(crate) use intake::{Delivery, Intake, Started, check_context};
 pub(crate) use lease::LeaseRenewer;
+pub use limits::Limit;
+pub(crate) use limits::LimitBroker;
 pub(crate) use log::*;
 pub(crate) use queue::{Capacity, Dispatcher, count_stored_messages};
 pub(crate) use quota::{Quota, QuotaPermit};

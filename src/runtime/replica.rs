@@ -72,7 +72,7 @@ impl Replica {
             followers: Followers::new(reader.clone()),
             reader,
             agents: AgentTable::default(),
-            limits: Limits,
+            limits: Limits::default(),
             stamps: Stamps::default(),
             shutdown,
             turn_quota: Quota::new("running tasks", limits.caller_turns),

@@ -13,8 +13,8 @@ use tonic_health::server::HealthReporter;
 use crate::basics::supervise::supervise;
 use crate::protocols::GrpcService;
 use crate::runtime::{
-    ChangePoller, CommitLoop, DamageHandler, Dispatcher, LeaseRenewer, Replica, StatusReporter,
-    Sweeper,
+    ChangePoller, CommitLoop, DamageHandler, Dispatcher, LeaseRenewer, LimitBroker, Replica,
+    StatusReporter, Sweeper,
 };
 use crate::transport::RequestHandler;
 
@@ -48,6 +48,7 @@ impl BackgroundTasks {
         }
         let replica = handler.tasks.replica.clone();
         let poller = ChangePoller { replica: replica.clone(), lease: lease.clone() };
+        let broker = LimitBroker { replica: replica.clone(), lease: lease.clone() };
         let mut commit_loop = JoinSet::new();
         let mut others = JoinSet::new();
 
@@ -58,6 +59,7 @@ impl BackgroundTasks {
         spawn(&mut others, "dispatcher", (replica.clone(), lease), |(replica, lease)| {
             Dispatcher::new(replica, lease).run()
         });
+        spawn(&mut others, "limit broker", Arc::new(broker), LimitBroker::run);
         spawn(&mut others, "damage handler", Arc::new(damage_handler), DamageHandler::run);
         spawn(&mut others, "status reporter", reporter, StatusReporter::run);
         spawn(&mut others, "sweeper", Arc::new(sweeper), Sweeper::run);

@@ -67,6 +67,7 @@ impl Builder {
             caller_webhooks: Some(self.caller_webhooks),
         };
         let replica = Replica::new(reader, limits, start_webhook);
+        replica.limits.configure(self.limits);
         let push = WebhookDispatcher::new(
             replica.clone(),
             due_webhooks,
@@ -228,6 +229,9 @@ impl Builder {
         ];
         for (name, count) in counts {
             require(count != Some(0), &format!("{name} must be more than 0"))?;
+        }
+        for (name, limit) in &self.limits {
+            limit.check(name)?;
         }
         require(self.lease >= SHORTEST_LEASE, "lease must be at least 500ms")?;
         require(

@@ -1,10 +1,12 @@
 //! A server's settings.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
 use super::AgentConfig;
 use crate::auth::Auth;
+use crate::runtime::Limit;
 use crate::store::Storage;
 use crate::tasks::Dedupe;
 
@@ -44,6 +46,7 @@ pub struct Builder {
     pub(super) caller_tasks: Option<usize>,
     pub(super) caller_streams: Option<usize>,
     pub(super) caller_webhooks: usize,
+    pub(super) limits: BTreeMap<String, Limit>,
 }
 
 impl Builder {
@@ -82,6 +85,7 @@ impl Builder {
             caller_tasks: None,
             caller_streams: None,
             caller_webhooks: 10_000,
+            limits: BTreeMap::new(),
         }
     }
 
@@ -249,6 +253,12 @@ impl Builder {
     /// The most unfinished webhooks that one caller has on one replica. The default is 10,000.
     pub fn caller_webhooks(self, caller_webhooks: usize) -> Self {
         Self { caller_webhooks, ..self }
+    }
+
+    /// Defines a limit that steps [name](crate::Step::limit), in place of any earlier one of that name.
+    pub fn limit(mut self, name: impl Into<String>, limit: Limit) -> Self {
+        self.limits.insert(name.into(), limit);
+        self
     }
 }
 

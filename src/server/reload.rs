@@ -25,8 +25,9 @@ impl Server {
 }
 
 impl Reloader {
-    /// Takes the agents and the four `caller_` limits from `settings`, and logs what has changed. The
-    /// other settings stay as the server was built. On an error, nothing has changed.
+    /// Takes the agents, the four `caller_` limits and the [shared limits](Builder::limit) from `settings`,
+    /// and logs what has changed. The other settings stay as the server was built. On an error, nothing
+    /// has changed.
     ///
     /// A running turn finishes on the agent that it started with, and a queued one starts on the new agent.
     /// A removed agent takes no more calls, but finishes both. An agent is kept if its
@@ -53,6 +54,7 @@ impl Reloader {
             ("caller-tasks", replica.turn_quota.set_limit(settings.caller_tasks)),
             ("caller-streams", tasks.streams.set_limit(settings.caller_streams)),
             ("caller-webhooks", webhooks.set_limit(Some(settings.caller_webhooks))),
+            ("limits", replica.limits.configure(settings.limits)),
         ];
         let limits = Vec::from_iter(limits.iter().filter(|it| it.1).map(|it| it.0));
         tracing::info!(?added, ?changed, ?removed, ?limits, "reloaded the agents and limits");

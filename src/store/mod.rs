@@ -5,6 +5,7 @@ mod error;
 mod format;
 mod health;
 mod inspect;
+mod limits;
 mod links;
 mod operator;
 #[cfg(feature = "postgres")]
@@ -28,6 +29,7 @@ pub(crate) use checksum::Subject;
 pub(crate) use error::{StoreError, StoreResult};
 pub(crate) use health::StoreHealth;
 pub(crate) use inspect::*;
+pub(crate) use limits::*;
 pub(crate) use links::*;
 pub(crate) use operator::*;
 pub(crate) use records::*;
@@ -161,6 +163,9 @@ pub(crate) trait Store: Send + Sync {
     /// agent, whose time has come or whose children's news have reached their mark. Then it takes
     /// what `demand` asks for. Its cost does not grow with the turns that it leaves.
     async fn acquire(&self, demand: &Demand) -> StoreResult<Work>;
+
+    /// Records what this replica holds and wants of a shared limit, and gives it what is its due.
+    async fn share_limit(&self, demand: &LimitDemand) -> StoreResult<LimitGrant>;
 
     /// Every child that the task has made, in any order.
     async fn children(&self, parent: Uuid) -> StoreResult<Vec<StoredChild>>;

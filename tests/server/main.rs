@@ -45,6 +45,7 @@ mod recovery;
 mod reload;
 mod replicas;
 mod retention;
+mod shared_limits;
 mod shutdown;
 mod snapshots;
 mod steps;

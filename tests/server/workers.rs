@@ -4,6 +4,7 @@ mod access;
 mod local;
 mod losses;
 mod neighbours;
+mod shared_limits;
 mod steps;
 mod turns;
 

@@ -131,6 +131,9 @@ impl Reporter for RunningTurn<'_> {
             self.assignment.worker.suspects.begin_await(self.assignment.id);
             self.outbox.awaited_children.fetch_add(1, Ordering::Relaxed);
         }
+        if matches!(&report.action, Some(Action::BeginStep(_, call)) if !call.limit.is_empty()) {
+            self.assignment.lend();
+        }
         Ok(report)
     }
 

@@ -4,6 +4,7 @@
 //! a rerun finds every call that may have had an effect, under the idempotency key that it had.
 
 mod claim;
+mod limit;
 mod open;
 mod running;
 mod span;
@@ -11,6 +12,7 @@ mod usage;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::pin::pin;
+use std::sync::Weak;
 
 use futures_util::TryStreamExt;
 use parking_lot::Mutex;
@@ -21,6 +23,7 @@ pub(crate) use open::{Next, OpenStep, StepOutcome};
 pub(crate) use running::RunningTry;
 
 use super::attempt::Attempt;
+use super::limits::LimitPermit;
 use super::{Staged, StagedStep, Stopped};
 use crate::basics::allowance::Allowance;
 use crate::error::{Error, Result};
@@ -42,6 +45,8 @@ struct State {
     working: HashSet<u32>,
     /// How many calls are open inside each step that has any.
     open_inside: HashMap<u32, usize>,
+    /// The permits of the open steps that run under a limit.
+    permits: HashMap<u32, Weak<LimitPermit>>,
     /// When the steps that are between tries are due, with their numbers.
     pauses: BTreeSet<(i64, u32)>,
     /// The calls that have no step yet, by their groups and in the order in which they came.
@@ -72,6 +77,7 @@ impl Steps {
             ledger,
             working: HashSet::new(),
             open_inside: HashMap::new(),
+            permits: HashMap::new(),
             pauses: BTreeSet::new(),
             waiting: BTreeSet::new(),
             calls: 0,

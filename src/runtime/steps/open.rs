@@ -121,9 +121,7 @@ impl OpenStep {
             self.attempt.start_try(&mut state, self.number, header, &self.call, None)?;
         }
         self.attempt.flush().await?;
-        let turn = &self.attempt.turn;
-        let permit = turn.replica().limits.acquire(&self.call.limit, turn, self.number).await;
-        let permit = permit.ok_or_else(|| self.attempt.stopped())?;
+        let permit = self.attempt.pass_limit(&self.call, self.number).await?;
         let (running, try_end) = RunningTry::new(&self.attempt, &self.call, self.number, permit);
         self.try_end = Some(try_end);
         Ok(Next::Run(running))
@@ -209,6 +207,7 @@ impl Drop for OpenStep {
         state.last_change = Instant::now();
         state.waiting.remove(&(self.ticket.group, self.ticket.number));
         state.working.remove(&self.number);
+        state.permits.remove(&self.number);
         if let Some(due) = self.due {
             state.pauses.remove(&(due, self.number));
         }

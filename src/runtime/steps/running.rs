@@ -28,7 +28,7 @@ pub(crate) struct RunningTry {
     pub(crate) trace: Trace,
     span: TrySpan,
     ended: oneshot::Sender<TryEnd>,
-    _permit: LimitPermit,
+    _permit: Option<Arc<LimitPermit>>,
 }
 
 #[derive(PartialEq)]
@@ -43,7 +43,7 @@ impl RunningTry {
         attempt: &Arc<Attempt>,
         call: &Arc<StepCall>,
         step: u32,
-        permit: LimitPermit,
+        permit: Option<Arc<LimitPermit>>,
     ) -> (Self, oneshot::Receiver<TryEnd>) {
         let header = attempt.step_state().ledger.get(step).cloned().unwrap_or_default();
         let (span, trace) = TrySpan::open(attempt, step, &header);

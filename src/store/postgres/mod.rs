@@ -8,6 +8,7 @@ mod commit;
 mod connect;
 mod functions;
 mod inspect;
+mod limits;
 mod list;
 mod migrate;
 mod old_formats;
@@ -96,6 +97,10 @@ impl Store for Postgres {
 
     fn status(&self) -> &dyn StatusStore {
         self
+    }
+
+    async fn share_limit(&self, demand: &LimitDemand) -> StoreResult<LimitGrant> {
+        self.grant_under_limit(demand).await
     }
 
     #[cfg(feature = "admin")]

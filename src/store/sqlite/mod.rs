@@ -8,6 +8,7 @@ mod identity;
 mod inspect;
 mod keys;
 mod last_page;
+mod limits;
 mod links;
 mod lock;
 mod migrate;
@@ -129,6 +130,10 @@ impl Store for Sqlite {
 
     fn status(&self) -> &dyn StatusStore {
         self
+    }
+
+    async fn share_limit(&self, demand: &LimitDemand) -> StoreResult<LimitGrant> {
+        self.grant_under_limit(demand).await
     }
 
     #[cfg(feature = "admin")]

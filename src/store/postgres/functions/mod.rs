@@ -52,6 +52,7 @@ const TEXTS: &str = concat!(
     include_str!("replicas/renew_lease.sql"),
     include_str!("replicas/report.sql"),
     include_str!("replicas/seize.sql"),
+    include_str!("replicas/share_limit.sql"),
     include_str!("webhooks/delete_webhook.sql"),
     include_str!("webhooks/put_webhook.sql"),
     include_str!("webhooks/search_webhooks.sql"),

@@ -169,21 +169,10 @@ CREATE TABLE usage (
 
 CREATE INDEX usage_by_stamp ON usage (stamp);
 
--- When the next step may start under a shared rate.
+-- The last start that each shared limit's rate has given out.
 CREATE TABLE limits (
     name       TEXT PRIMARY KEY,
-    next_start INTEGER NOT NULL
-) STRICT, WITHOUT ROWID;
-
--- The steps that hold a place under a shared limit on concurrency. One with no owner waits for a place.
-CREATE TABLE limit_holders (
-    name   TEXT NOT NULL,
-    task   INTEGER NOT NULL,
-    number INTEGER NOT NULL,
-    caller TEXT NOT NULL,
-    owner  INTEGER,
-    since  INTEGER NOT NULL,
-    PRIMARY KEY (name, task, number)
+    last_start INTEGER NOT NULL
 ) STRICT, WITHOUT ROWID;
 
 -- The order in which a conversation's turns run.

@@ -1,22 +1,5 @@
 -- Format 3, concluded: tables that nothing writes yet. They are made now, so that using them needs no new format.
 
--- When a rate that all replicas share next allows a start.
-CREATE TABLE a2ad_limits (
-    name       text COLLATE "C" PRIMARY KEY,
-    next_start bigint NOT NULL
-);
-
--- The steps that hold a place under a shared limit on concurrency. One that waits for a place has no owner.
-CREATE TABLE a2ad_limit_holders (
-    name   text COLLATE "C" NOT NULL,
-    task   uuid NOT NULL,
-    number bigint NOT NULL,
-    caller text COLLATE "C" NOT NULL,
-    owner  bigint,
-    since  bigint NOT NULL,
-    PRIMARY KEY (name, task, number)
-);
-
 -- The order in which a conversation's turns run.
 CREATE TABLE a2ad_conversation_turns (
     context  text COLLATE "C" NOT NULL,

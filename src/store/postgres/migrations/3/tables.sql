@@ -149,3 +149,22 @@ CREATE TABLE a2ad_usage (
 );
 
 CREATE INDEX a2ad_usage_by_stamp ON a2ad_usage (stamp);
+
+-- The last start that each shared limit has given out, in microseconds by the database's clock.
+CREATE TABLE a2ad_limits (
+    name       text COLLATE "C" PRIMARY KEY,
+    last_start bigint NOT NULL
+);
+
+-- What each replica last stated of a shared limit, with the places that it was given then. The arrays say
+-- since when its next callers have gone unserved.
+CREATE TABLE a2ad_limit_holders (
+    name         text COLLATE "C" NOT NULL,
+    replica      bigint NOT NULL,
+    sequence     bigint NOT NULL,
+    stated       bigint NOT NULL,
+    held         bigint NOT NULL,
+    outer_since  bigint[] NOT NULL,
+    nested_since bigint[] NOT NULL,
+    PRIMARY KEY (name, replica)
+);
