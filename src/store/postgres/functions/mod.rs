@@ -40,7 +40,7 @@ const TEXTS: &str = concat!(
     include_str!("read/read.sql"),
     include_str!("read/read_many.sql"),
     include_str!("read/read_small.sql"),
-    include_str!("read/steps.sql"),
+    include_str!("read/list_steps.sql"),
     include_str!("remove/delete_tasks.sql"),
     include_str!("remove/finish_purge.sql"),
     include_str!("remove/remove_tasks.sql"),
