@@ -5,24 +5,23 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 use uuid::Uuid;
 
-use super::tasks::RETRY_KEY;
 use super::{Admin, LARGEST_PAGE, Operator, to_the_end};
 use crate::error::{Error, Kind, Result};
 use crate::proto::Message;
 use crate::proto::admin::{ChangeTasksRequest, ChangeTasksResponse, TaskResult};
+use crate::runtime::{Retried, RetryFrom, retry};
 use crate::store::{Head, Note, Subject};
-use crate::task::check;
+use crate::task::mark_retry;
 use crate::tasks::Sent;
 
 /// How many tasks of one request are changed at once.
 pub(super) const AT_ONCE: usize = 16;
 
-#[derive(Clone, Copy)]
 enum Change {
     Cancel,
     /// The cancel before a delete. It passes over a task that has ended, and refuses one that must stay.
     End,
-    Retry,
+    Retry(RetryFrom),
     Delete,
 }
 
@@ -46,7 +45,14 @@ impl Admin {
         operator: &Operator,
         request: ChangeTasksRequest,
     ) -> Result<ChangeTasksResponse> {
-        self.change_each(operator, Change::Retry, request).await
+        let from = match (&*request.from_step, request.from_start) {
+            ("", false) => RetryFrom::Failure,
+            ("", true) => RetryFrom::Start,
+            (_, true) => return Err(Error::invalid("fromStep", "cannot be given with fromStart")),
+            (step, false) if request.ids.len() == 1 => RetryFrom::Step(step.into()),
+            (_, false) => return Err(Error::invalid("fromStep", "needs exactly one task")),
+        };
+        self.change_each(operator, Change::Retry(from), request).await
     }
 
     pub(super) async fn delete_tasks(
@@ -90,7 +96,7 @@ impl Admin {
             if let Change::Delete = change {
                 admin.end_parents_first(&operator, request.ids.clone()).await;
             }
-            Ok(ChangeTasksResponse { results: admin.apply(&operator, change, request.ids).await })
+            Ok(ChangeTasksResponse { results: admin.apply(&operator, &change, request.ids).await })
         })
         .await
     }
@@ -98,7 +104,7 @@ impl Admin {
     /// Ends the tasks that can be deleted. A child is one of them only once its parent has ended.
     async fn end_parents_first(&self, operator: &Operator, mut ids: Vec<String>) {
         loop {
-            let mut refused = self.apply(operator, Change::End, ids.clone()).await;
+            let mut refused = self.apply(operator, &Change::End, ids.clone()).await;
             refused.retain(|result| !result.error.is_empty());
             if refused.len() == ids.len() {
                 return;
@@ -110,7 +116,7 @@ impl Admin {
     async fn apply(
         &self,
         operator: &Operator,
-        change: Change,
+        change: &Change,
         ids: Vec<String>,
     ) -> Vec<TaskResult> {
         let one = |id: String| async move {
@@ -125,7 +131,7 @@ impl Admin {
         stream::iter(ids).map(one).buffered(AT_ONCE).collect().await
     }
 
-    async fn change(&self, operator: &Operator, change: Change, id: &str) -> Result<TaskResult> {
+    async fn change(&self, operator: &Operator, change: &Change, id: &str) -> Result<TaskResult> {
         let head = self.head(operator, id).await?;
         if matches!(change, Change::End | Change::Delete)
             && self.store().is_needed_by_parent(head.id).await?
@@ -137,7 +143,13 @@ impl Admin {
             Change::Cancel | Change::End => {
                 self.tasks(operator).cancel(&head).await.map(|()| ("canceled", None))?
             }
-            Change::Retry => match self.retry(operator, &head).await? {
+            Change::Retry(from) => match self.retry(operator, &head, from).await? {
+                result if result.was_retried_before && *from != RetryFrom::Failure => {
+                    return Err(Kind::UnsupportedOperation.because(format!(
+                        "the task has been retried as {:?}; to go further back, retry that one",
+                        result.new_task_id
+                    )));
+                }
                 result if result.was_retried_before => return Ok(result),
                 result => ("retried", Some(result.new_task_id).filter(|id| !id.is_empty())),
             },
@@ -159,7 +171,7 @@ impl Admin {
             return Ok(Some(String::new()));
         }
         let retry = store.head(Uuid::from_slice(id).map_err(Error::damaged)?).await?;
-        Ok(retry.map(|retry| retry.id.to_string()))
+        Ok(retry.filter(Head::is_task).map(|retry| retry.id.to_string()))
     }
 
     async fn delete(&self, operator: &Operator, head: &Head) -> Result<()> {
@@ -171,8 +183,13 @@ impl Admin {
         Err(needed_by_parent())
     }
 
-    /// Sends a task's first request again, unless that has been done before.
-    async fn retry(&self, operator: &Operator, head: &Head) -> Result<TaskResult> {
+    /// Retries a task, unless that has been done before.
+    async fn retry(
+        &self,
+        operator: &Operator,
+        head: &Head,
+        from: &RetryFrom,
+    ) -> Result<TaskResult> {
         if let Some(new_task_id) = self.retried_as(head).await? {
             return Ok(TaskResult { new_task_id, was_retried_before: true, ..Default::default() });
         }
@@ -181,6 +198,16 @@ impl Admin {
                 Kind::UnsupportedOperation.because("the task has not ended; cancel it first")
             );
         }
+        let (id, was_retried_before) = match retry(self.replica(), head, from, None).await? {
+            Retried::Now(id) => (id, false),
+            Retried::Before(id) => (id, true),
+            Retried::NeedsResending => return self.resend(operator, head).await,
+        };
+        Ok(TaskResult { new_task_id: id.to_string(), was_retried_before, ..Default::default() })
+    }
+
+    /// Sends a task's first request again.
+    async fn resend(&self, operator: &Operator, head: &Head) -> Result<TaskResult> {
         let missing =
             || Kind::UnsupportedOperation.because("the task has no first message to send again");
         let tasks = self.tasks(operator);
@@ -188,13 +215,7 @@ impl Admin {
         // Every retry of this task sends the same message, so that only one of them runs.
         message.message_id = format!("retry-of-{}", head.id);
         message.task_id.clear();
-        // A retry of a retry refers to the last try alone, so that its references do not grow.
-        let metadata = message.metadata.get_or_insert_default();
-        message.reference_task_ids.retain(|id| Some(id.as_str()) != metadata.get_str(RETRY_KEY));
-        if message.reference_task_ids.len() < check::MAX_REFERENCES {
-            message.reference_task_ids.push(head.id.to_string());
-        }
-        metadata.insert(RETRY_KEY, head.id.to_string());
+        mark_retry(&mut message, &head.id.to_string());
         let options = tasks.event(head, 1).await?.request.unwrap_or_default();
         let sent = tasks.send_for(&head.scope, message, *options).await?;
         let new_task_id = sent.task_id().to_owned();

@@ -78,7 +78,7 @@ impl Admin {
         self.handler.tasks.for_operator(&operator.name)
     }
 
-    fn replica(&self) -> &Replica {
+    fn replica(&self) -> &Arc<Replica> {
         &self.handler.tasks.replica
     }
 

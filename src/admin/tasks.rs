@@ -13,11 +13,8 @@ use crate::proto::admin::*;
 use crate::proto::{Message, Struct, TaskState, Timestamp};
 use crate::runtime::{DAMAGED, parse_task_id};
 use crate::store::{Head, ListPosition, Search, all_states};
-use crate::task::{CHILD_KEY_PREFIX, PARENT_KEY, Phase, check};
+use crate::task::{CHILD_KEY_PREFIX, PARENT_KEY, Phase, RETRY_KEY, check};
 use crate::transport::{RequestHandler, Response};
-
-/// The key in a retried message's metadata that names the task which it first started.
-pub(super) const RETRY_KEY: &str = "a2ad/retryOf";
 
 /// How many characters of a message stand for it in a task's details.
 const EXCERPT: usize = 500;

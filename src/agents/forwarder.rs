@@ -94,6 +94,17 @@ impl EventForwarder {
         self.save(checkpoint).await
     }
 
+    pub(super) async fn retry_child(
+        &self,
+        key: &str,
+        new_key: &str,
+        checkpoint: Option<JsonText>,
+    ) -> Result<(), Stopped> {
+        self.show_auth().await?;
+        self.task.retry_child(key, new_key).await?;
+        self.save(checkpoint).await
+    }
+
     /// Returns the status that ends the turn if the source ended after asking for credentials.
     pub(super) fn pending_auth(&self) -> Option<TaskStatus> {
         let request = self.auth.lock().take()?;

@@ -1,7 +1,7 @@
 //! One attempt at a turn: running the agent, and making sure that the turn gets an ending.
 
 use std::pin::pin;
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -25,7 +25,10 @@ use crate::basics::supervise::catch_panic;
 use crate::basics::trace::Trace;
 use crate::error::{BoxError, Error, Kind, Result, chain};
 use crate::proto::{JsonText, Message, Task};
-use crate::task::{Awaited, Input, StopReason, TurnRequest, View, Wait, WaitState, WokenBy, check};
+use crate::task::{
+    Awaited, Input, LastWait, StopReason, TurnRequest, View, Wait, WaitState, WokenBy, check,
+    checkpoint_mark,
+};
 
 /// How long a stopped agent may take to tidy up before its future is dropped.
 pub(crate) const GRACE: Duration = Duration::from_secs(3);
@@ -50,6 +53,8 @@ pub(super) struct Attempt {
     began_while_stopping: bool,
     pub(super) children: Mutex<Option<Children>>,
     pub(super) steps: OnceCell<Box<Steps>>,
+    /// The mark of the task's checkpoint as it is now.
+    pub(super) checkpoint_mark: AtomicU64,
     /// The counts of the task's children when the attempt began, and how many it has made since.
     waits: WaitState,
     pub(super) new_children: AtomicI64,
@@ -108,6 +113,10 @@ impl Attempt {
             began_while_stopping,
             children,
             steps: OnceCell::new(),
+            checkpoint_mark: checkpoint_mark(
+                prior.checkpoint.as_ref().map(|it| it.as_str().as_bytes()),
+            )
+            .into(),
             waits: prior.waits,
             new_children: 0.into(),
             only_reads_memory: false.into(),
@@ -205,6 +214,9 @@ impl Attempt {
     pub(super) fn write(&self, input: Input, mut staged: Staged) -> Result<(), Stopped> {
         // The checkpoint of an agent that rejoins only names work elsewhere, which a rerun would repeat.
         staged.is_resumable |= staged.checkpoint.is_some() && !self.turn.agent.code.rejoins();
+        if let Some(checkpoint) = &staged.checkpoint {
+            self.checkpoint_mark.store(checkpoint_mark(Some(checkpoint)), Ordering::Relaxed);
+        }
         let checked = self.check(&input, &staged).map_err(Refused::Invalid);
         match checked.and_then(|()| self.turn.write(input, staged)) {
             Ok(()) => Ok(()),
@@ -270,9 +282,10 @@ impl Attempt {
         }
         let mut waits = self.waits;
         waits.children.working += self.new_children.load(Ordering::Relaxed);
-        let wait =
-            waits.begin(Awaited { children: wait.children, until: wait.time.map(clock_after) });
-        let request = self.request.for_wake().into();
+        let awaited = Awaited { children: wait.children, until: wait.time.map(clock_after) };
+        let wait = waits.begin(awaited);
+        let last_wait = Some(LastWait::new(awaited, clock()).into());
+        let request = TurnRequest { wait: last_wait, ..self.request.for_wake() }.into();
         let has_steps = self.steps.get().is_some_and(|steps| steps.has_calls());
         // A turn that was stopped already has its ending.
         let _ = self.write(Input::Park { request, wait, has_steps }, staged);

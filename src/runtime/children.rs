@@ -1,5 +1,7 @@
 //! What a turn does with its task's children: calling, answering, reading and awaiting them.
 
+mod retry;
+
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Weak};
@@ -273,17 +275,15 @@ impl Attempt {
     }
 
     fn as_parent(&self, key: &str) -> Parent {
-        let own = self.request.parent.as_deref();
-        let mut context_ids = own.map(|it| it.context_ids.clone()).unwrap_or_default();
-        context_ids.push(self.request.message.context_id.clone());
-        Parent {
-            task_id: self.task_id.clone(),
-            agent: self.turn.writer.scope.agent.to_string(),
-            key: key.into(),
-            root_id: own.map_or(&self.task_id, |it| &it.root_id).clone(),
-            depth: own.map_or(0, |it| it.depth) + 1,
-            context_ids,
+        Parent::below(&self.request, &self.task_id, &self.turn.writer.scope.agent, key)
+    }
+
+    fn check_callee(&self, agent: &str) -> Result<()> {
+        if !self.turn.agent.callees.iter().any(|it| it == agent) {
+            let unlisted = "the calling agent's setting `calls` does not list that agent";
+            return Err(Kind::PermissionDenied.because(unlisted));
         }
+        Ok(())
     }
 
     /// Checks a message to a child, and makes it a request for that child's agent.
@@ -294,10 +294,7 @@ impl Attempt {
         mut message: Message,
     ) -> Result<(Arc<ServedAgent>, TurnRequest)> {
         let replica = self.turn.replica();
-        if !self.turn.agent.callees.iter().any(|it| it == agent) {
-            let unlisted = "the calling agent's setting `calls` does not list that agent";
-            return Err(Kind::PermissionDenied.because(unlisted));
-        }
+        self.check_callee(agent)?;
         let callee = replica.agents.served(agent);
         let callee =
             callee.ok_or_else(|| Kind::PermissionDenied.because("that agent has been removed"))?;

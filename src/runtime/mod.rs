@@ -17,6 +17,7 @@ mod log;
 mod queue;
 mod quota;
 mod replica;
+mod retry;
 mod status;
 mod steps;
 mod sweeper;
@@ -48,6 +49,8 @@ pub(crate) use log::*;
 pub(crate) use queue::{Capacity, Dispatcher, count_stored_messages};
 pub(crate) use quota::{Quota, QuotaPermit};
 pub(crate) use replica::{DueWebhook, Replica, ReplicaLimits};
+#[cfg(feature = "admin")]
+pub(crate) use retry::{Retried, RetryFrom, retry};
 pub(crate) use status::StatusReporter;
 #[cfg(feature = "admin")]
 pub(crate) use status::{AgentStatus, ReplicaStatus};

@@ -186,7 +186,9 @@ async fn damage_in_log(
             }
         }
     }
-    let agrees = range.after == range.until && state.is_none_or(|it| it == head.at.state);
+    // The head of a retry that is still being copied has no state yet.
+    let has_state = state.is_none_or(|it| it == head.at.state || !head.is_task());
+    let agrees = range.after == range.until && has_state;
     Ok((!agrees).then(|| "its head does not agree with its log".into()))
 }
 

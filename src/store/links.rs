@@ -28,6 +28,21 @@ pub(crate) struct StoredChild {
     pub(crate) agent: Arc<str>,
     /// A link from format 2 has none.
     pub(crate) fingerprint: Option<i64>,
+    pub(crate) detached: bool,
     /// This is `None` once the child has been removed.
     pub(crate) head: Option<Head>,
+}
+
+/// A task that is stored already, or was, and becomes a child of the task that is written. Any link that
+/// it has is replaced.
+pub(crate) struct AdoptedChild {
+    pub(crate) id: Uuid,
+    pub(crate) key: String,
+    pub(crate) agent: Arc<str>,
+    pub(crate) fingerprint: Option<i64>,
+    pub(crate) detached: bool,
+    pub(crate) root: Uuid,
+    pub(crate) ancestry: Ancestry,
+    /// If the child has ended or asks, the parent has yet to hear of that.
+    pub(crate) is_news: bool,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{ChildLink, StepRow, StoredTurn, Subject, UsageRow};
+use super::{AdoptedChild, ChildLink, StepRow, StoredTurn, Subject, UsageRow};
 use crate::proto::TaskState;
 use crate::task::{ChildCounts, Position, WaitChange, WebhookConfig};
 
@@ -79,6 +79,11 @@ impl Head {
         if self.is_task() { self.at.state.is_terminal() } else { self.turn.is_none() }
     }
 
+    /// Whether the task has failed, or was canceled or rejected.
+    pub(crate) fn has_ended_badly(&self) -> bool {
+        self.at.state.is_terminal() && self.at.state != TaskState::Completed
+    }
+
     /// Whether nothing more will happen to the task unless a client acts.
     pub(crate) fn is_at_rest(&self) -> bool {
         self.turn.is_none() && self.at.state.is_settled()
@@ -109,7 +114,8 @@ pub(crate) struct Write {
     /// The head that this replaces; `None` for a new task.
     pub(crate) base: Option<Base>,
     pub(crate) rows: Vec<Row>,
-    /// Replaces [`Note::TurnRequest`]. A write without one deletes that note if the task has no turn.
+    /// Replaces [`Note::TurnRequest`]. A write without one deletes that note if the task has no turn,
+    /// unless a retry may need it: the task has steps, or has ended without success.
     pub(crate) request: Option<Vec<u8>>,
     pub(crate) checkpoint: Option<Vec<u8>>,
     /// Replaces the memory of the task's scope and context.
@@ -124,6 +130,7 @@ pub(crate) struct Write {
     pub(crate) usage: Vec<UsageRow>,
     /// New tasks that are stored only if this write wins.
     pub(crate) children: Vec<(ChildLink, Write)>,
+    pub(crate) adopted: Vec<AdoptedChild>,
 }
 
 impl Write {
@@ -143,6 +150,7 @@ impl Write {
             steps: Vec::new(),
             usage: Vec::new(),
             children: Vec::new(),
+            adopted: Vec::new(),
         }
     }
 
@@ -173,13 +181,19 @@ impl From<Write> for Batch {
 pub(crate) struct Base {
     pub(crate) version: Version,
     pub(crate) state: TaskState,
+    pub(crate) has_events: bool,
     /// A parked turn may have been queued since, which does not change the version.
     pub(crate) turn: Option<StoredTurn>,
 }
 
 impl Base {
     pub(crate) fn of(head: &Head) -> Self {
-        Self { version: head.version, state: head.at.state, turn: head.turn }
+        Self {
+            version: head.version,
+            state: head.at.state,
+            has_events: head.at.seq > 0,
+            turn: head.turn,
+        }
     }
 }
 
@@ -241,7 +255,7 @@ pub(crate) enum Note {
     StatusIndex = 2,
     /// A summary of the artifacts in a long log. Readers keep it, and can rebuild it from the log.
     ArtifactIndex = 3,
-    /// The id of the task that an operator's retry of this one made.
+    /// The id of the task that a retry of this one made.
     RetriedAs = 4,
 }
 

@@ -21,7 +21,8 @@ impl<'a> AnswerId<'a> {
         number: u32,
         answer: &Message,
     ) -> String {
-        // A rerun makes the same position, even if it makes up another id.
+        // A rerun makes the same position, even if it makes up another id, and so does a retry.
+        let parent = if turn.first_task_id.is_empty() { parent } else { &turn.first_task_id };
         let position = format!("{parent}-{}-{}-{number}", turn.after, turn.wakes);
         if answer.message_id.is_empty() {
             return position;

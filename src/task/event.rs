@@ -45,6 +45,9 @@ pub(crate) struct Event {
     /// The number of the step whose error has failed the task, or 0 if the agent says that none has.
     #[prost(uint32, optional, tag = "13")]
     pub(crate) failed_step: Option<u32>,
+    /// The status's time in microseconds, if it names a new child.
+    #[prost(int64, tag = "14")]
+    pub(crate) called: i64,
     /// The error that the sender of the turn's message gets in place of this event.
     #[prost(message, optional, boxed, tag = "9")]
     pub(crate) refusal: Option<Box<Refusal>>,

@@ -17,6 +17,7 @@ mod progress;
 mod raw;
 mod request;
 mod rerun;
+mod retry_marks;
 mod steps;
 mod stop_reason;
 #[cfg(test)]
@@ -43,12 +44,17 @@ pub(crate) use parts::field_len;
 pub(crate) use phase::Phase;
 pub(crate) use progress::{Change, Position, Progress, Status};
 pub(crate) use raw::RawPart;
-#[cfg(feature = "admin")]
-pub(crate) use request::{CHILD_KEY_PREFIX, PARENT_KEY};
+pub(crate) use request::{CHILD_KEY_PREFIX, LastWait, PARENT_KEY};
 pub(crate) use request::{
     Parent, REPEAT_KEY, RequestOptions, TurnRequest, WebhookConfig, WebhookDialect, is_servers_key,
 };
 pub(crate) use rerun::{Interruption, Losses, Rerun};
+#[cfg(feature = "admin")]
+pub(crate) use retry_marks::RETRY_KEY;
+pub(crate) use retry_marks::{mark_retry, unmark_retry};
+pub(crate) use steps::{
+    LastTurn, PlacedStep, checkpoint_mark, reopen_failure, reopen_from, step_named,
+};
 pub(crate) use steps::{
     Ledger, Match, RetryPolicy, StepBody, StepCall, StepFailure, StepHeader, StepStatus,
     TryOutcome, Usage, check_name,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use prost::Message as _;
 
 use super::event::drop_closing_part;
-use super::{Event, Refusal, TurnRequest, check};
+use super::{CHILD_KEY_PREFIX, Event, Refusal, TurnRequest, check};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{
@@ -271,8 +271,11 @@ impl Progress {
     fn status_event(&self, new: Status, stamp: i64) -> Event {
         let ends_turn = new.ends_turn();
         let message = new.message.map(|message| self.said(*message));
+        let mut keys = new.metadata.iter().flat_map(|it| it.0.fields.keys());
+        let names_child = keys.any(|key| key.starts_with(CHILD_KEY_PREFIX));
         Event {
             ends_turn,
+            called: if names_child { stamp } else { 0 },
             declined: new.declined.map(Into::into),
             refusal: new.refusal,
             asks_again: new.asks_again,

@@ -3,6 +3,7 @@
 
 use serde_json::json;
 
+use super::{Awaited, AwaitedChildren};
 use crate::basics::trace::Trace;
 use crate::proto::{Message, Struct, TaskPushNotificationConfig, TaskState};
 
@@ -59,6 +60,34 @@ pub(crate) struct TurnRequest {
     /// When the client's call came, in microseconds. It tells that call's own record from a repeat's.
     #[prost(int64, tag = "15")]
     pub(crate) received: i64,
+    /// The wait that comes before this turn, if it is a wake.
+    #[prost(message, optional, boxed, tag = "16")]
+    pub(crate) wait: Option<Box<LastWait>>,
+    /// The task that first had the message, if this one is a retry of that.
+    #[prost(string, tag = "17")]
+    pub(crate) first_task_id: String,
+}
+
+/// A wait as its agent asked for it, so that a retry can wait for the same.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct LastWait {
+    #[prost(int32, tag = "1")]
+    children: i32,
+    #[prost(int64, tag = "2")]
+    pub(crate) began: i64,
+    #[prost(int64, optional, tag = "3")]
+    pub(crate) until: Option<i64>,
+}
+
+impl LastWait {
+    pub(crate) fn new(Awaited { children, until }: Awaited, began: i64) -> Self {
+        Self { children: children as i32, began, until }
+    }
+
+    pub(crate) fn awaited(&self) -> Awaited {
+        let children = AwaitedChildren::numbered(self.children).unwrap_or(AwaitedChildren::All);
+        Awaited { children, until: self.until }
+    }
 }
 
 /// The numbers of the fields that hold free-form data, which is weighed before it is decoded.
@@ -100,6 +129,21 @@ pub(crate) struct Parent {
 }
 
 impl Parent {
+    /// The parent of the child that a task calls under `key`, in the turn of `request`.
+    pub(crate) fn below(request: &TurnRequest, task_id: &str, agent: &str, key: &str) -> Self {
+        let own = request.parent.as_deref();
+        let mut context_ids = own.map(|it| it.context_ids.clone()).unwrap_or_default();
+        context_ids.push(request.message.context_id.clone());
+        Self {
+            task_id: task_id.into(),
+            agent: agent.into(),
+            key: key.into(),
+            root_id: own.map_or(task_id, |it| &it.root_id).into(),
+            depth: own.map_or(0, |it| it.depth) + 1,
+            context_ids,
+        }
+    }
+
     /// The metadata by which the child names its parent.
     pub(crate) fn metadata_of_child(&self) -> Struct {
         let parent = json!({"taskId": self.task_id, "agent": self.agent, "key": self.key});

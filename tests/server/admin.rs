@@ -4,6 +4,7 @@ mod access;
 mod agents;
 mod purges;
 mod reruns;
+mod retries;
 mod tasks;
 mod webhooks;
 
@@ -103,7 +104,10 @@ async fn details(server: &Daemon, id: &str) -> TaskDetails {
 }
 
 fn naming(tasks: &[&Task]) -> ChangeTasksRequest {
-    ChangeTasksRequest { ids: tasks.iter().map(|task| task.id.clone()).collect() }
+    ChangeTasksRequest {
+        ids: tasks.iter().map(|task| task.id.clone()).collect(),
+        ..Default::default()
+    }
 }
 
 /// The default agent remembers something, calls `demo` with the text of the file `job`, and waits for ever.

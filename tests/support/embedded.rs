@@ -11,6 +11,7 @@ use super::{Binding, Client, within};
 
 pub struct Embedded {
     pub address: SocketAddr,
+    pub admin: Option<SocketAddr>,
     signal: oneshot::Sender<()>,
     serving: AbortOnDropHandle<()>,
 }
@@ -24,10 +25,14 @@ impl Embedded {
     pub async fn start(builder: Builder) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (address, server) = (listener.local_addr().unwrap(), builder.build().await.unwrap());
+        #[cfg(feature = "admin")]
+        let admin = server.admin_address();
+        #[cfg(not(feature = "admin"))]
+        let admin = None;
         let (signal, signalled) = oneshot::channel();
         let serving =
             async { server.serve(listener, async { drop(signalled.await) }).await.unwrap() };
-        Self { address, signal, serving: AbortOnDropHandle::new(tokio::spawn(serving)) }
+        Self { address, admin, signal, serving: AbortOnDropHandle::new(tokio::spawn(serving)) }
     }
 
     /// A server for one agent, and a gRPC client for it.

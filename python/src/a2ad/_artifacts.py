@@ -13,18 +13,21 @@ from ._text import well_formed
 _MAX_ID_BYTES = 256
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _HASH_DIGITS = 16
+_WITH_HASH = re.compile(rf"(.*)-[0-9a-f]{{{_HASH_DIGITS}}}")
 
 
 class ArtifactIds:
     """A rerun makes the same ids, so its artifacts replace those of the attempt before. A wake makes new ones.
 
-    No two tasks share an id, since some clients pass an artifact on as a message with the artifact's id.
+    Only a task and its retry share an id, since some clients pass an artifact on as a message with the artifact's id.
     """
 
     def __init__(self, request: Proto) -> None:
         self._request = request
         self._taken: dict[str, int] = {}
         self._written = set(request.written_artifact_ids)
+        # A retry has the artifacts of the task that it goes on from, whose ids end in that task's hash.
+        self._inherited = {found[1]: found[0] for found in map(_WITH_HASH.fullmatch, self._written) if found}
 
     def take(self, name: str) -> str:
         """Returns the id of the next artifact with this name."""
@@ -40,6 +43,8 @@ class ArtifactIds:
         # An attempt that ran on release 2 of this package added nothing for the task.
         if (old_id := _fitted(id_in_task)) in self._written:
             return old_id
+        if id_in_task in self._inherited:
+            return self._inherited[id_in_task]
         return _fitted(f"{id_in_task}-{_hash(self._request.task_id.encode())}")
 
     def _stem(self, name: str) -> str:

@@ -15,7 +15,7 @@ pub(super) async fn perform(visit: &Visit<'_>, action: &str, form: &Fields) -> R
     let Visit { admin, operator, .. } = visit;
     let id = form.text("id");
     let agent = form.text("agent").to_owned();
-    let task = ChangeTasksRequest { ids: vec![id.into()] };
+    let task = ChangeTasksRequest { ids: vec![id.into()], ..Default::default() };
     match action {
         "cancel" => {
             only_result(admin.cancel_tasks(operator, task).await?)?;
@@ -71,7 +71,7 @@ pub(super) fn for_task(task: &TaskSummary, details: &TaskDetails) -> Markup {
     html! {
         @if has_ended {
             @if details.retried_as.is_empty() {
-                (confirm("retry", "Retry", "Its first message is sent again for the same caller, and starts a new task. Whatever the agent did may be done again."))
+                (confirm("retry", "Retry", "A new task of the same caller goes on from where this one stopped. Finished steps and children are kept. What the agent did outside steps may be done again."))
             } @else {
                 a id="retried" .button href=(links::task(&details.retried_as)) { "Go to its retry" }
             }

@@ -46,6 +46,7 @@ impl Line {
         let memory =
             memory.map(JsonText::object).transpose().map_err(|_| "memory: must be an object")?;
         let command = take_command(|key| fields.remove(key))?;
+        let command = or_retry_child(command, fields.remove("retryChild"))?;
         let ignored_key = fields.keys().find(|key| !EVENT_KEYS.contains(&key.as_str())).cloned();
         let event = json::read::<StreamResponse>(line).map_err(|mismatch| mismatch.to_string())?;
         let action = match (event.payload, command) {
@@ -113,6 +114,18 @@ fn take_command(mut take: impl FnMut(&str) -> Option<Json>) -> Result<Option<Act
         }
         _ => return Err(ONE_ACTION.into()),
     }))
+}
+
+fn or_retry_child(command: Option<Action>, line: Option<Json>) -> Result<Option<Action>, String> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields, rename_all = "camelCase")]
+    struct RetryLine {
+        key: String,
+        new_key: String,
+    }
+    let Some(line) = line else { return Ok(command) };
+    let RetryLine { key, new_key } = read("retryChild", line)?;
+    command.map_or(Ok(Some(Action::RetryChild { key, new_key })), |_| Err(ONE_ACTION.into()))
 }
 
 fn read<T: DeserializeOwned>(name: &str, value: Json) -> Result<T, String> {

@@ -114,6 +114,9 @@ async fn apply_to_task(
             Some(Action::AnswerChild { key, message }) => {
                 Box::pin(forwarder.answer_child(&key, *message, checkpoint)).await?;
             }
+            Some(Action::RetryChild { key, new_key }) => {
+                Box::pin(forwarder.retry_child(&key, &new_key, checkpoint)).await?;
+            }
             Some(Action::AwaitChild(key)) => {
                 Box::pin(forwarder.save(checkpoint)).await?;
                 requests.await_child(task, key, &mut awaits)?;

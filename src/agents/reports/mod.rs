@@ -41,6 +41,10 @@ pub(super) enum Action {
         key: String,
         message: Box<Message>,
     },
+    RetryChild {
+        key: String,
+        new_key: String,
+    },
     /// Asks to be sent the child with this key once it has ended or asks a question.
     AwaitChild(String),
     Query(Query),

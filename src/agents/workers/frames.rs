@@ -93,6 +93,9 @@ fn decode_action(
             let message = decode_message(&message).map_err(bad("answer"))?.into();
             Action::AnswerChild { key, message }
         }
+        Frame::RetryChild(worker::RetryChild { key, new_key }) => {
+            Action::RetryChild { key, new_key }
+        }
         Frame::AwaitChild(key) => Action::AwaitChild(key),
         Frame::Query(query) => Action::Query(decode_query(query)),
         Frame::BeginStep(begin) => step_frames::decode_begin(begin).map_err(bad("step"))?,

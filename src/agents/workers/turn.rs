@@ -63,7 +63,7 @@ async fn hand_over<'a>(
     if worker.is_resumable {
         turn.declare_resumable().await?;
     }
-    let is_rerun = turn.attempt() > 1;
+    let is_rerun = turn.is_rerun();
     let mut frame = frames::encode_turn(input);
     frame.id = assignment.id;
     frame.trace = turn.trace_headers().map(|(name, value)| (name.into(), value.into())).collect();

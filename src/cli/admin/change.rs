@@ -35,6 +35,30 @@ pub(in crate::cli) struct Selection {
     yes: bool,
 }
 
+#[derive(Args)]
+pub(in crate::cli) struct Retry {
+    #[command(flatten)]
+    selection: Selection,
+    /// Run the step with this number or name again, and all later ones. It needs exactly one id
+    #[arg(long, value_name = "STEP", conflicts_with = "from_start", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    from_step: Option<String>,
+    /// Begin with the first message, and run every step and child again
+    #[arg(long)]
+    from_start: bool,
+}
+
+impl Retry {
+    pub(super) async fn run(self, client: &Client, json: bool) -> Result<(), BoxError> {
+        let Self { selection, from_step, from_start } = self;
+        if from_step.is_some() && selection.ids.len() != 1 {
+            return Err("--from-step needs exactly one task's id".into());
+        }
+        let from_step = from_step.unwrap_or_default();
+        let options = ChangeTasksRequest { ids: Vec::new(), from_step, from_start };
+        Change::Retry.run_with(client, selection, &options, json).await
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(super) enum Change {
     Cancel,
@@ -45,8 +69,7 @@ pub(super) enum Change {
 /// How many tasks are read at once.
 const READS_AT_ONCE: usize = 16;
 
-/// Leaves out the tasks that have a parent. A retried parent calls its children anew, so retrying
-/// those too would do their work twice.
+/// Leaves out the tasks that have a parent. A parent's retry decides which of its children go on.
 async fn without_children(
     client: &Client,
     tasks: Vec<TaskSummary>,
@@ -78,12 +101,22 @@ impl Change {
         selection: Selection,
         json: bool,
     ) -> Result<(), BoxError> {
+        self.run_with(client, selection, &ChangeTasksRequest::default(), json).await
+    }
+
+    async fn run_with(
+        self,
+        client: &Client,
+        selection: Selection,
+        options: &ChangeTasksRequest,
+        json: bool,
+    ) -> Result<(), BoxError> {
         let mut ids = self.select(client, selection).await?;
         let mut seen = HashSet::new();
         ids.retain(|id| seen.insert(id.clone()));
 
         let mut response = ChangeTasksResponse::default();
-        let sent = self.send(client, &ids, &mut response.results).await;
+        let sent = self.send(client, &ids, options, &mut response.results).await;
         // The outcome comes before a failure to print, which for a closed pipe counts as success.
         let printed = match json {
             _ if sent.is_err() && response.results.is_empty() => Ok(()),
@@ -166,12 +199,13 @@ impl Change {
         self,
         client: &Client,
         ids: &[String],
+        options: &ChangeTasksRequest,
         results: &mut Vec<TaskResult>,
     ) -> Result<(), Status> {
         let mut service = client.service();
         let bar = ProgressBar::new(ids.len() as u64).with_finish(ProgressFinish::AndClear);
         for batch in ids.chunks(BATCH) {
-            let request = ChangeTasksRequest { ids: batch.to_vec() };
+            let request = ChangeTasksRequest { ids: batch.to_vec(), ..options.clone() };
             let response = match self {
                 Self::Cancel => service.cancel_tasks(request).await,
                 Self::Retry => service.retry_tasks(request).await,

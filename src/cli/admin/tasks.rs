@@ -3,7 +3,7 @@
 use a2ad::BoxError;
 use clap::Subcommand;
 
-use super::change::{Change, Selection};
+use super::change::{Change, Retry, Selection};
 use super::client::Client;
 use super::filter::Filter;
 use super::output::{note, print, print_json, table};
@@ -32,8 +32,8 @@ pub(in crate::cli) enum Command {
     },
     /// Cancel tasks that have not ended
     Cancel(Selection),
-    /// Run ended tasks again, as new tasks of the same callers
-    Retry(Selection),
+    /// Go on from where ended tasks stopped, as new tasks of the same callers
+    Retry(Retry),
     /// Delete tasks with their webhooks, canceling any that have not ended
     Delete(Selection),
 }
@@ -45,7 +45,7 @@ impl Command {
             Self::Show { id } => show::show(client, &id, json).await,
             Self::Watch { id } => show::watch(client, &id, json).await,
             Self::Cancel(selection) => Change::Cancel.run(client, selection, json).await,
-            Self::Retry(selection) => Change::Retry.run(client, selection, json).await,
+            Self::Retry(retry) => retry.run(client, json).await,
             Self::Delete(selection) => Change::Delete.run(client, selection, json).await,
         }
     }

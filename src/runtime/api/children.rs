@@ -47,6 +47,15 @@ impl TaskHandle {
         Ok(child.to_string())
     }
 
+    /// Makes a child under `new_key` that goes on from the failed step of the child `key`, and returns its
+    /// task's id. Repeating this gives the same child again. It fails this task unless the child `key` has
+    /// failed, or was canceled or rejected.
+    pub async fn retry_child(&self, key: &str, new_key: &str) -> Result<String, Stopped> {
+        let checkpoint = self.staged.lock().checkpoint.take();
+        let child = Box::pin(self.attempt.retry_child(key, new_key, checkpoint)).await?;
+        Ok(child.to_string())
+    }
+
     /// Answers a child's question, and returns once the answer is on disk. Returns false, and does
     /// nothing, if the child is not asking, if an earlier attempt at this turn gave this answer, or if
     /// the answer has an id and the child has had it with that id.

@@ -69,6 +69,11 @@ impl Incoming {
         Ok(changed.map(|entry| entry.header.id).collect())
     }
 
+    /// Whether an earlier attempt, or the task that this one retries, may have run this turn.
+    pub(crate) fn is_rerun(&self) -> bool {
+        self.attempt() > 1 || !self.attempt.request.first_task_id.is_empty()
+    }
+
     /// Whether the message belongs to a task by now. It does once it is accepted, and also if it is a
     /// follow-up, if it had to queue, or if its client has stopped waiting for a reply.
     pub fn has_task(&self) -> bool {

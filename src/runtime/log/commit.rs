@@ -56,10 +56,10 @@ impl InFlight {
         let first = head.at.seq + 1 - pending.events.len() as i64;
         let run = Run { first, events: pending.events };
         let note = |note, content: Vec<u8>| Subject::Note(head.id, note).with_checksum(&content);
-        let request = pending.request.filter(|_| head.turn.is_some());
+        let request = pending.request.filter(|_| head.turn.is_some() || head.has_ended_badly());
         let memory = Subject::Memory(&head.scope, &head.context_id);
         let write = Write {
-            rows: rows(head.id, &run, pending.bytes),
+            rows: log_rows(head.id, &run, pending.bytes),
             request: request.map(|it| note(Note::TurnRequest, it.encode_to_vec())),
             checkpoint: pending.checkpoint.map(|json| note(Note::Checkpoint, json)),
             memory: pending.memory.map(|json| memory.with_checksum(&json)),
@@ -70,6 +70,7 @@ impl InFlight {
             steps: pending.steps.into_values().collect(),
             usage: pending.usage,
             children: child_writes,
+            adopted: pending.adopted,
             head,
             base,
         };
@@ -309,7 +310,7 @@ async fn on_own_thread(work: impl Future<Output = ()> + Send + 'static) {
     }
 }
 
-fn rows(task: Uuid, run: &Run, bytes: usize) -> Vec<Row> {
+pub(crate) fn log_rows(task: Uuid, run: &Run, bytes: usize) -> Vec<Row> {
     let together =
         |a: &Event, b: &Event| bytes <= MIXED_ROW_BYTES || a.is_artifact() == b.is_artifact();
     let mut next = run.first;

@@ -15,7 +15,7 @@ mod task_writer;
 mod tasks;
 mod writer;
 
-pub(crate) use commit::CommitLoop;
+pub(crate) use commit::{CommitLoop, log_rows};
 pub(crate) use download::{Download, Selection};
 pub(crate) use follower::Follower;
 pub(crate) use followers::Followers;

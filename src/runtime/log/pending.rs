@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::TaskWriter;
 use crate::runtime::queue::Place;
-use crate::store::{ChildLink, DedupeKey, StepRow, UsageRow, Webhook};
+use crate::store::{AdoptedChild, ChildLink, DedupeKey, StepRow, UsageRow, Webhook};
 use crate::task::{Event, StopReason, TurnRequest, WaitChange};
 
 /// What the next commit stores beside the head.
@@ -24,6 +24,7 @@ pub(super) struct Pending {
     pub(super) steps: BTreeMap<u32, StepRow>,
     pub(super) usage: Vec<UsageRow>,
     pub(super) children: Vec<NewChild>,
+    pub(super) adopted: Vec<AdoptedChild>,
     pub(super) place: Option<Place>,
     pub(super) bytes: usize,
 }
@@ -43,6 +44,7 @@ pub(crate) struct Staged {
     pub(crate) checkpoint: Option<Vec<u8>>,
     pub(crate) memory: Option<Vec<u8>>,
     pub(crate) child: Option<Box<NewChild>>,
+    pub(crate) adopted: Option<Box<AdoptedChild>>,
     pub(crate) step: Option<Box<StagedStep>>,
     /// Makes the turn resumable, if the input leaves it running.
     pub(crate) is_resumable: bool,

@@ -8,7 +8,7 @@ use crate::basics::budget::Reservation;
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Result};
 use crate::store::{StepCounts, StepRange, StepRow};
-use crate::task::{StepBody, StepHeader};
+use crate::task::{PlacedStep, StepBody, StepHeader};
 
 /// How many headers are read at a time.
 const PAGE: u32 = 500;
@@ -42,6 +42,22 @@ impl LogReader {
                 }
             }
         }
+    }
+
+    /// All of a task's steps in order, without their bodies.
+    pub(crate) async fn placed_steps(&self, task: Uuid) -> Result<Vec<PlacedStep>> {
+        let mut steps = Vec::new();
+        let mut next = Some(0);
+        while let Some(after) = next {
+            let rows =
+                self.store.steps(StepRange { task, position: None, after, limit: PAGE }).await?;
+            next = rows.get(PAGE as usize - 1).map(|last| last.number);
+            for row in rows {
+                let header = row.decode_header(task)?;
+                steps.push(PlacedStep { number: row.number, position: row.position, header });
+            }
+        }
+        Ok(steps)
     }
 
     /// Reads a step's body, and adds its memory to `reserved` first.

@@ -135,7 +135,7 @@ impl TaskWriter {
         self: &Arc<Self>,
         from: Option<&StopSignal>,
         input: Input,
-        Staged { checkpoint, memory, child, step, is_resumable, place }: Staged,
+        Staged { checkpoint, memory, child, adopted, step, is_resumable, place }: Staged,
     ) -> Result<(WriteId, bool), Refused> {
         let mut task = self.task.lock();
         if from.is_some_and(|turn| turn.reason().is_some()) {
@@ -152,6 +152,9 @@ impl TaskWriter {
             let writer = child.writer().filter(|writer| self.replica.writer.register(writer));
             let bytes = writer.and_then(|it| it.read(|it| Some(it.pending.as_ref()?.bytes)));
             task.write(bytes.unwrap_or_default()).children.push(*child);
+        }
+        if let Some(adopted) = adopted {
+            task.write(0).adopted.push(*adopted);
         }
         if let Some(step) = step {
             task.write(step.row.size()).add_step(*step);

@@ -1,5 +1,6 @@
 //! Gives a call its step. One that is in doubt first waits for the turn's other calls to claim theirs.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -96,6 +97,9 @@ impl Attempt {
             header.forgiven_errors = header.errors;
         }
         header.set_status(Running);
+        header.is_inherited = false;
+        header.wakes = self.request.wakes;
+        header.checkpoint_mark = self.checkpoint_mark.load(Ordering::Relaxed);
         header.tries = header.tries.saturating_add(1);
         header.parent_errors = state.ledger.errors_of(header.parent);
         header.limit.clone_from(&call.limit);

@@ -36,6 +36,7 @@ impl Attempt {
         let mut header = header.ok_or_else(|| refuse(Error::invalid("step", "names no step")))?;
         if header.is_only_usage {
             header.set_status(StepStatus::Done);
+            header.is_inherited = false;
             header.started = clock();
             header.ended = header.started;
             header.usage.clear();

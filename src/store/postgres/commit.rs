@@ -20,7 +20,7 @@ const BYTES_PER_SECOND: usize = 2 << 20;
 type Push = fn(&mut RowArray, &Write) -> StoreResult<()>;
 
 /// The arguments that the writes fill, each with its row type.
-const ARGUMENTS: [(&str, &str, Push); 12] = [
+const ARGUMENTS: [(&str, &str, Push); 13] = [
     ("writes", "a2ad_write", push_head),
     ("events", "a2ad_events", push_events),
     ("notes", "a2ad_notes", push_notes),
@@ -30,6 +30,7 @@ const ARGUMENTS: [(&str, &str, Push); 12] = [
     ("freed_keys", "a2ad_task_bytes", push_freed_key),
     ("memories", "a2ad_task_bytes", push_memory),
     ("links", "a2ad_new_link", push_links),
+    ("adoptions", "a2ad_adoption", push_adoptions),
     ("waits", "a2ad_wait_change", push_wait),
     ("for_parents", "a2ad_change_for_parent", push_change_for_parent),
     ("webhooks", "a2ad_webhooks", push_webhook),
@@ -46,6 +47,7 @@ impl Postgres {
         arguments.value("count_slot", self.slot());
         arguments.value("webhook_limit", WEBHOOKS_PER_TASK);
         arguments.value("terminal", states(TaskState::is_terminal));
+        arguments.value("interrupted", states(TaskState::is_interrupted));
         for (name, row_type, push) in ARGUMENTS {
             arguments
                 .rows(name, row_type, |rows| writes.iter().try_for_each(|it| push(rows, it)))?;
@@ -158,6 +160,23 @@ fn push_links(rows: &mut RowArray, parent: &Write) -> StoreResult<()> {
             &link.fingerprint,
             &link.detached,
             &Subject::Ancestry(child.id).with_checksum(&link.ancestry.encode_to_vec()),
+        ])?;
+    }
+    Ok(())
+}
+
+fn push_adoptions(rows: &mut RowArray, parent: &Write) -> StoreResult<()> {
+    for child in &parent.adopted {
+        rows.push(&[
+            &child.id,
+            &parent.head.id,
+            &child.root,
+            &&*child.key,
+            &&*child.agent,
+            &child.fingerprint,
+            &child.detached,
+            &Subject::Ancestry(child.id).with_checksum(&child.ancestry.encode_to_vec()),
+            &child.is_news,
         ])?;
     }
     Ok(())

@@ -243,7 +243,7 @@ impl Store for Postgres {
 
     async fn children(&self, parent: Uuid) -> StoreResult<Vec<StoredChild>> {
         let sql = format!(
-            "SELECT {HEAD}, (link).key, (link).child, (link).agent AS child_agent, (link).fingerprint
+            "SELECT {HEAD}, (link).key, (link).child, (link).agent AS child_agent, (link).fingerprint, (link).is_detached
              FROM a2ad_children(of_parent => $1)"
         );
         let to_child = |row: &tokio_postgres::Row| {
@@ -252,6 +252,7 @@ impl Store for Postgres {
                 id: row.get("child"),
                 agent: row.get::<_, &str>("child_agent").into(),
                 fingerprint: row.get("fingerprint"),
+                detached: row.get("is_detached"),
                 head: if has_head(row) { Some(to_head(row)?) } else { None },
             })
         };

@@ -27,6 +27,23 @@ pub(super) fn put(db: &Connection, parent: Uuid, link: &ChildLink, child: &Head)
     run(db, sql, values).map(drop)
 }
 
+pub(super) fn adopt(db: &Connection, parent: Uuid, child: &AdoptedChild) -> Result<()> {
+    let sql = "INSERT OR REPLACE INTO links (child, child_id, parent, key, agent, fingerprint, is_detached, is_needed, ancestry)
+               VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, NOT ?7, ?8)";
+    let values = params![
+        key(child.id),
+        child.id.as_bytes(),
+        key(parent),
+        child.key,
+        &*child.agent,
+        child.fingerprint,
+        child.detached,
+        Subject::Ancestry(child.id).with_checksum(&child.ancestry.encode_to_vec()),
+    ];
+    run(db, sql, values)?;
+    run(db, "UPDATE turns SET is_child = true WHERE task = ?1", [key(child.id)]).map(drop)
+}
+
 /// Lets go of the children of a parent that has ended. Those that it needed become orphans, unless they
 /// have ended too.
 pub(super) fn release(db: &Connection, parent: Uuid) -> Result<()> {
@@ -51,11 +68,11 @@ pub(super) fn forget(db: &Connection, task: i64) -> Result<()> {
 }
 
 pub(super) fn children(db: &Connection, parent: Uuid) -> Result<Vec<StoredChild>> {
-    let sql = "SELECT key, child_id, agent, fingerprint FROM links WHERE parent = ?1";
+    let sql = "SELECT key, child_id, agent, fingerprint, is_detached FROM links WHERE parent = ?1";
     all(db, sql, [key(parent)], |row| {
-        let (key, id, agent, fingerprint) = row.try_into()?;
+        let (key, id, agent, fingerprint, detached) = row.try_into()?;
         let id = Uuid::from_bytes(id);
-        Ok(StoredChild { key, id, agent, fingerprint, head: read::head(db, id)? })
+        Ok(StoredChild { key, id, agent, fingerprint, detached, head: read::head(db, id)? })
     })
 }
 

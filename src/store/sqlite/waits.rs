@@ -4,15 +4,16 @@ use rusqlite::{Connection, OptionalExtension, Result, Row, params};
 use uuid::Uuid;
 
 use super::keys::key;
-use super::links;
 use super::sql::{check_against, run};
+use super::{links, read};
 use crate::store::*;
 use crate::task::{Awaited, ChildCounts, News, WaitChange, WaitState, WokenBy};
 
 /// Stores what a write that has won does to its own wait, to its parent's counts and to its links.
 pub(super) fn put(db: &Connection, write: &Write) -> Result<()> {
     let id = write.head.id;
-    let is_row_needed = write.wait.is_some() || !write.children.is_empty();
+    let is_row_needed =
+        write.wait.is_some() || !write.children.is_empty() || !write.adopted.is_empty();
     if is_row_needed {
         let sql = "INSERT INTO waits (task, working) VALUES (?1, ?2) ON CONFLICT DO UPDATE SET working = working + ?2";
         run(db, sql, [key(id), write.children.len() as i64])?;
@@ -25,6 +26,9 @@ pub(super) fn put(db: &Connection, write: &Write) -> Result<()> {
         let sql = "UPDATE waits SET descendants = descendants + 1 WHERE task = ?1";
         run(db, sql, [key(link.root)])?;
     }
+    for child in &write.adopted {
+        adopt(db, id, child)?;
+    }
     if let Some(ChildCounts { working, asking, news }) = write.change_for_parent() {
         let sql = "UPDATE waits SET working = working + ?2, asking = asking + ?3, news = news + ?4, questions = questions + ?5
                    WHERE task = (SELECT parent FROM links WHERE child = ?1)";
@@ -34,6 +38,20 @@ pub(super) fn put(db: &Connection, write: &Write) -> Result<()> {
         end_task(db, id)?;
     }
     Ok(())
+}
+
+/// Links a child that is stored already, and counts it as it is now.
+fn adopt(db: &Connection, parent: Uuid, child: &AdoptedChild) -> Result<()> {
+    links::adopt(db, parent, child)?;
+    let state = read::head(db, child.id)?.map(|head| head.at.state);
+    let is_settled = state.is_none_or(|it| it.is_settled());
+    let is_asking = state.is_some_and(|it| it.is_interrupted());
+    let sql = "UPDATE waits SET working = working + (NOT ?2), asking = asking + ?3,
+                   news = news + (?2 AND ?4), questions = questions + (?3 AND ?4)
+               WHERE task = ?1";
+    run(db, sql, params![key(parent), is_settled, is_asking, child.is_news])?;
+    run(db, "UPDATE waits SET descendants = descendants + 1 WHERE task = ?1", [key(child.root)])
+        .map(drop)
 }
 
 fn change_wait(db: &Connection, task: Uuid, change: WaitChange) -> Result<usize> {
@@ -66,7 +84,12 @@ fn end_task(db: &Connection, task: Uuid) -> Result<()> {
                WHERE task = ?1";
     // Most tasks have no row, and so no children either.
     if run(db, sql, [key(task)])? > 0 {
-        run(db, "DELETE FROM waits WHERE task = ?1 AND descendants = 0", [key(task)])?;
+        // A retry needs to know what ended the last wait.
+        run(
+            db,
+            "DELETE FROM waits WHERE task = ?1 AND descendants = 0 AND woken_by IS NULL",
+            [key(task)],
+        )?;
         links::release(db, task)?;
     }
     Ok(())

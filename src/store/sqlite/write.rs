@@ -96,7 +96,7 @@ fn put_task<'a>(
 /// Splits off the log's first row, if it is to be stored with the head. The rest go into `events`.
 fn split_opening<'a>(write: &Write, rows: &'a [Row]) -> (Option<&'a Row>, &'a [Row]) {
     // A message is stored before its agent runs, so the log usually starts in a task's second write.
-    let is_log_empty = write.base.is_none_or(|base| base.state == TaskState::Unspecified);
+    let is_log_empty = write.base.is_none_or(|base| !base.has_events);
     match rows {
         [first, rest @ ..]
             if is_log_empty && !first.only_chunks && first.body.len() <= OPENING_BYTES =>
@@ -187,11 +187,12 @@ fn put_rest(db: &Connection, write: &Write, rows: &[Row]) -> Result<()> {
             )?;
         }
     }
-    if write.base.is_some() && write.head.turn.is_none() && write.request.is_none() {
+    let is_turn_over = write.base.is_some() && write.head.turn.is_none();
+    if is_turn_over && write.request.is_none() && !write.head.has_ended_badly() {
         run(
             db,
-            "DELETE FROM notes WHERE task = ?1 AND kind = ?2",
-            params![task, Note::TurnRequest as i32],
+            "DELETE FROM notes WHERE task = ?1 AND kind = ?2 AND NOT EXISTS (SELECT 1 FROM steps WHERE steps.task = ?3)",
+            params![task, Note::TurnRequest as i32, key(write.head.id)],
         )?;
     }
     if let Some(body) = &write.memory {

@@ -87,6 +87,7 @@ async fn a_link_lasts_as_long_as_either_task(site: Site) {
         id: detached.id,
         agent: "helper".into(),
         fingerprint: Some(i64::MIN),
+        detached: true,
         head: None,
     };
     assert!(store.children(parent.id).await.unwrap().contains(&removed));

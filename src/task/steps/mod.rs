@@ -3,6 +3,7 @@
 mod call;
 mod ledger;
 mod record;
+mod reopen;
 #[cfg(test)]
 mod tests;
 
@@ -11,3 +12,6 @@ pub use record::StepKind;
 pub(crate) use call::{RetryPolicy, StepCall, TryOutcome, check_name};
 pub(crate) use ledger::{Ledger, Match};
 pub(crate) use record::{StepBody, StepFailure, StepHeader, StepStatus, Usage};
+pub(crate) use reopen::{
+    LastTurn, PlacedStep, checkpoint_mark, reopen_failure, reopen_from, step_named,
+};

@@ -60,6 +60,15 @@ pub(crate) struct StepHeader {
     /// would a step, and so does not count it again.
     #[prost(bool, tag = "20")]
     pub(crate) is_only_usage: bool,
+    /// The step was copied from the task that this one retries, and has had no try since.
+    #[prost(bool, tag = "21")]
+    pub(crate) is_inherited: bool,
+    /// How often the task had parked since its message when the last try began.
+    #[prost(uint32, tag = "30")]
+    pub(crate) wakes: u32,
+    /// The mark of the checkpoint that the task had then. A retry goes back to the step only with that one.
+    #[prost(uint64, tag = "31")]
+    pub(crate) checkpoint_mark: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]

@@ -75,7 +75,10 @@ async fn a_context_is_erased_with_its_descendants(store: &str) {
     let refusal = admin(&server).purge(subject(None, Some(&context_id))).await.unwrap_err();
     assert!(refusal.message().contains("1 are left"), "{refusal}");
     // The retry is in the child's context, and has the child's message.
-    admin(&server).retry_tasks(ChangeTasksRequest { ids: vec![child] }).await.unwrap();
+    admin(&server)
+        .retry_tasks(ChangeTasksRequest { ids: vec![child], ..Default::default() })
+        .await
+        .unwrap();
     assert_eq!(purge(&server, &subject(None, Some(&parent.context_id)), false).await, [3, 1, 0, 2]);
     assert_eq!(listed(&server, TaskFilter::default()).await, [kept.id]);
 }
@@ -132,7 +135,9 @@ async fn descendants_are_erased_although_their_ancestors_were_deleted(store: &st
         leaves.push(child_of(&middle).await);
         // A detached child can be deleted while its parent lives.
         for id in [middle, root] {
-            let deleted = admin(&server).delete_tasks(ChangeTasksRequest { ids: vec![id] }).await;
+            let deleted = admin(&server)
+                .delete_tasks(ChangeTasksRequest { ids: vec![id], ..Default::default() })
+                .await;
             assert_eq!(deleted.unwrap().into_inner().results[0].error, "");
         }
     }

@@ -189,7 +189,7 @@ async fn a_parent_and_its_child_name_each_other_and_the_child_outlasts_a_delete(
     let (parent, child) = family(&server, &caller(&server, "alice"), "ask").await;
     caller(&server, "alice").tenant("demo").settled(&child).await;
     assert_eq!(details(&server, &child).await.parent_id, parent.id);
-    let request = ChangeTasksRequest { ids: vec![child] };
+    let request = ChangeTasksRequest { ids: vec![child], ..Default::default() };
     let refusal =
         admin(&server).delete_tasks(request).await.unwrap().into_inner().results.remove(0);
     assert!(refusal.error.contains("its parent still needs it"), "{refusal:?}");
@@ -201,7 +201,7 @@ async fn a_parent_and_its_child_name_each_other_and_the_child_outlasts_a_delete(
 
     // The parent's agent is gone after this restart, and its task can still be ended.
     let server = server.kill().await.file("a2ad.toml", "[agents.demo]\ndemo = true").start().await;
-    let both = ChangeTasksRequest { ids: vec![child.task_id, parent.id] };
+    let both = ChangeTasksRequest { ids: vec![child.task_id, parent.id], ..Default::default() };
     let results = admin(&server).delete_tasks(both).await.unwrap().into_inner().results;
     assert!(results.iter().all(|it| it.error.is_empty()), "{results:?}");
 }

@@ -29,6 +29,7 @@ const TEXTS: &str = concat!(
     include_str!("commit/settle_races.sql"),
     include_str!("commit/store_heads.sql"),
     include_str!("commit/store_waits.sql"),
+    include_str!("commit/adopt_children.sql"),
     include_str!("operator/backlog.sql"),
     include_str!("operator/grant.sql"),
     include_str!("operator/objects.sql"),

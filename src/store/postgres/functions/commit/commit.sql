@@ -16,6 +16,8 @@ CREATE OR REPLACE FUNCTION a2ad_commit(
     freed_keys a2ad_task_bytes[] DEFAULT '{}',
     memories a2ad_task_bytes[] DEFAULT '{}',
     links a2ad_new_link[] DEFAULT '{}',
+    adoptions a2ad_adoption[] DEFAULT '{}',
+    interrupted integer[] DEFAULT '{}',
     waits a2ad_wait_change[] DEFAULT '{}',
     for_parents a2ad_change_for_parent[] DEFAULT '{}',
     webhooks a2ad_webhooks[] DEFAULT '{}',
@@ -33,6 +35,11 @@ BEGIN
     PERFORM pg_advisory_xact_lock(me);
     -- a2ad_end_stalled ends only a transaction that has an id, and this one now holds a lock.
     PERFORM pg_current_xact_id();
+    IF adoptions <> '{}' THEN
+        PERFORM FROM a2ad_tasks
+        WHERE id = ANY (ARRAY (SELECT id FROM unnest(writes) UNION ALL SELECT child FROM unnest(adoptions)))
+        ORDER BY id FOR UPDATE;
+    END IF;
     SELECT * INTO skipped, repeated FROM a2ad_settle_races(
         writes => writes, dedupe_keys => dedupe_keys, links => links, webhooks => webhooks, webhook_limit => webhook_limit);
     IF skipped <> '{}' THEN
@@ -44,6 +51,7 @@ BEGIN
         freed_keys := ARRAY (SELECT k FROM unnest(freed_keys) k WHERE task NOT IN (SELECT unnest(skipped)));
         memories := ARRAY (SELECT m FROM unnest(memories) m WHERE task NOT IN (SELECT unnest(skipped)));
         links := ARRAY (SELECT l FROM unnest(links) l WHERE child NOT IN (SELECT unnest(skipped)));
+        adoptions := ARRAY (SELECT a FROM unnest(adoptions) a WHERE parent NOT IN (SELECT unnest(skipped)));
         waits := ARRAY (SELECT w FROM unnest(waits) w WHERE task NOT IN (SELECT unnest(skipped)));
         for_parents := ARRAY (SELECT c FROM unnest(for_parents) c WHERE task NOT IN (SELECT unnest(skipped)));
         webhooks := ARRAY (SELECT h FROM unnest(webhooks) h WHERE task NOT IN (SELECT unnest(skipped)));
@@ -87,6 +95,9 @@ BEGIN
     IF links <> '{}' OR waits <> '{}' OR for_parents <> '{}' OR ended <> '{}' THEN
         PERFORM a2ad_store_waits(
             links => links, waits => waits, for_parents => for_parents, ended => ended, terminal => terminal);
+    END IF;
+    IF adoptions <> '{}' THEN
+        PERFORM a2ad_adopt_children(adoptions => adoptions, terminal => terminal, interrupted => interrupted);
     END IF;
     IF webhooks <> '{}' OR cursors <> '{}' THEN
         PERFORM a2ad_store_webhooks(webhooks => webhooks, cursors => cursors);

@@ -12,6 +12,8 @@ BEGIN
            bool_or(state IS DISTINCT FROM base_state) AS changes_count,
            array_agg(id) FILTER (WHERE base_version IS NOT NULL) AS replaced,
            array_agg(id) FILTER (WHERE base_version IS NOT NULL AND phase IS NULL) AS without_turn,
+           -- These states are failed, canceled and rejected.
+           array_agg(id) FILTER (WHERE base_version IS NOT NULL AND phase IS NULL AND state NOT IN (4, 5, 7)) AS without_request,
            array_agg(id) FILTER (WHERE has_ended) AS ended
     INTO batch FROM unnest(writes);
 
@@ -31,8 +33,9 @@ BEGIN
 
     IF batch.without_turn IS NOT NULL THEN
         DELETE FROM a2ad_turns WHERE task = ANY (batch.without_turn);
-        -- The note of kind 0 is the turn's request.
-        DELETE FROM a2ad_notes WHERE task = ANY (batch.without_turn) AND kind = 0;
+        -- The note of kind 0 is the turn's request. It stays if a retry may need it.
+        DELETE FROM a2ad_notes n WHERE task = ANY (batch.without_request) AND kind = 0
+          AND (SELECT number FROM a2ad_steps s WHERE s.task = n.task AND number = 1) IS NULL;
     END IF;
     IF batch.stores_turn THEN
         INSERT INTO a2ad_turns (task, agent, caller, phase, due, owner, losses, is_suspect, is_resumable, is_child)

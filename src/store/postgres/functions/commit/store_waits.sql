@@ -42,8 +42,9 @@ BEGIN
     WHERE w.task = c.task AND w.task = ANY (counting);
 
     IF ended <> '{}' THEN
-        -- A root's row stays, since detached descendants still count against it.
-        DELETE FROM a2ad_waits WHERE task = ANY (ended) AND descendants = 0;
+        -- A root's row stays, since detached descendants still count against it. So does one that says
+        -- what ended the last wait, which a retry needs.
+        DELETE FROM a2ad_waits WHERE task = ANY (ended) AND descendants = 0 AND woken_by IS NULL;
         UPDATE a2ad_waits SET awaited = NULL, until = NULL, checksum = NULL, mark_news = NULL, mark_questions = NULL
         WHERE task = ANY (ended);
         UPDATE a2ad_links SET is_needed = false,

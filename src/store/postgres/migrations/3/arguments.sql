@@ -14,6 +14,11 @@ CREATE TYPE a2ad_new_link AS (
     child uuid, parent uuid, root uuid, key text, agent text, fingerprint bigint, is_detached boolean, ancestry bytea
 );
 
+CREATE TYPE a2ad_adoption AS (
+    child uuid, parent uuid, root uuid, key text, agent text, fingerprint bigint, is_detached boolean, ancestry bytea,
+    is_news boolean
+);
+
 -- The beginning of a wait leaves the last three fields null, and its end leaves the five before them null.
 CREATE TYPE a2ad_wait_change AS (
     task uuid, awaited integer, until bigint, checksum integer, mark_news bigint, mark_questions bigint,
