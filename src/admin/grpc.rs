@@ -38,6 +38,9 @@ macro_rules! service {
 service! {
     list_tasks(ListTasksRequest) -> ListTasksResponse;
     get_task(GetTaskRequest) -> TaskDetails;
+    list_steps(ListStepsRequest) -> ListStepsResponse;
+    get_step(GetStepRequest) -> Step;
+    get_usage(GetUsageRequest) -> GetUsageResponse;
     cancel_tasks(ChangeTasksRequest) -> ChangeTasksResponse;
     retry_tasks(ChangeTasksRequest) -> ChangeTasksResponse;
     delete_tasks(ChangeTasksRequest) -> ChangeTasksResponse;

@@ -7,7 +7,9 @@ mod console;
 mod grpc;
 mod purge;
 mod router;
+mod steps;
 mod tasks;
+mod usage;
 mod webhooks;
 
 use std::sync::Arc;

@@ -12,7 +12,9 @@ use super::{Admin, Operator, to_the_end};
 use crate::error::{Error, Kind, Result};
 use crate::proto::admin::{PurgeRequest, PurgeResponse};
 use crate::runtime::parse_task_id;
-use crate::store::{Head, ListPosition, PurgeSubject, Search, all_states, is_named_after};
+use crate::store::{
+    Head, ListPosition, PurgeSubject, Search, UsageQuery, all_states, is_named_after,
+};
 use crate::task::check;
 
 /// A batch is small, so that it never keeps a commit waiting for long.
@@ -91,6 +93,11 @@ impl Admin {
         let mut found = self.find(operator, &subject).await?;
         (erased.webhooks, erased.dedupe_records) =
             self.store().count_attached(&found.tasks).await?;
+        if let PurgeSubject::Caller(caller) = &subject {
+            let query = UsageQuery { caller: Some(caller.clone()), ..UsageQuery::ALL };
+            let sums = self.store().usage(&query).await?;
+            erased.usage_records = sums.first().map_or(0, |sum| sum.calls.cast_unsigned());
+        }
         if is_dry_run {
             erased.tasks = found.tasks.len() as i64;
             erased.memories = self.purge_memories(&found, true).await?;
@@ -114,6 +121,10 @@ impl Admin {
             if found.tasks.is_empty() {
                 break;
             }
+        }
+        // Deleting the tasks has folded their usage into the totals.
+        if let PurgeSubject::Caller(caller) = &subject {
+            self.store().purge_usage(caller).await?;
         }
         self.store().finish_purge().await.map_err(|cause| {
             Kind::Unavailable

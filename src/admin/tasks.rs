@@ -47,6 +47,16 @@ impl Admin {
         operator: &Operator,
         request: GetTaskRequest,
     ) -> Result<TaskDetails> {
+        let steps = self.step_summary(operator, &request.id).await?;
+        Ok(TaskDetails { steps, ..self.get_task_without_steps(operator, request).await? })
+    }
+
+    /// This costs less, for a page of many tasks.
+    pub(super) async fn get_task_without_steps(
+        self: &Arc<Self>,
+        operator: &Operator,
+        request: GetTaskRequest,
+    ) -> Result<TaskDetails> {
         let head = self.head(operator, &request.id).await?;
         let tasks = self.tasks(operator);
         let task = tasks.read(&head).await?;
@@ -206,7 +216,7 @@ pub(super) fn check_caller(name: &str) -> Result<()> {
     ))
 }
 
-fn stamp(field: &str, time: Option<Timestamp>) -> Result<Option<i64>> {
+pub(super) fn stamp(field: &str, time: Option<Timestamp>) -> Result<Option<i64>> {
     match time {
         Some(time) if !time.is_valid() => {
             Err(Error::invalid(field, "is not a time in the years 1 to 9999"))

@@ -8,9 +8,13 @@ use uuid::Uuid;
 use crate::error::{BoxError, SetupError};
 use crate::proto::TaskState;
 use crate::store::{
-    BodyKind, Head, Inspector, LogRange, Note, Rows, Storage, Store, StoreResult, Subject,
+    BodyKind, Head, Inspector, LogRange, Note, Rows, StepRange, StepRow, Storage, Store,
+    StoreResult, Subject,
 };
 use crate::task::{Phase, Run, TurnRequest, WebhookConfig};
+
+/// How many headers of steps are read at a time.
+const STEPS_AT_ONCE: u32 = 500;
 
 /// What [`Storage::verify`] has found so far.
 #[derive(Clone, Debug, Default)]
@@ -108,6 +112,12 @@ impl Verification {
             {
                 self.report(head.id, reason);
             }
+            if inspector.has_current_format()
+                && let Some(reason) = damage_in_steps(store, head.id).await?
+                && store.head(head.id).await.is_ok_and(|it| it.is_some())
+            {
+                self.report(head.id, reason);
+            }
             // The turn may have moved on since its head was read.
             if inspector.has_current_format()
                 && let Some(reason) = damage_in_turn(store, head).await?
@@ -157,6 +167,38 @@ async fn damage_in_turn(store: &dyn Store, head: &Head) -> StoreResult<Option<St
     };
     let disagrees = turn.phase == Phase::Parked && awaited.is_some_and(|it| it.until != turn.due);
     Ok(disagrees.then(|| "its timer does not agree with its wait".into()))
+}
+
+/// Names the first of a task's steps that is missing or cannot be read.
+async fn damage_in_steps(store: &dyn Store, task: Uuid) -> StoreResult<Option<String>> {
+    let mut range = StepRange { task, position: None, after: 0, limit: STEPS_AT_ONCE };
+    loop {
+        let rows = match store.steps(range).await {
+            Err(cause) if cause.is_permanent() => {
+                return Ok(Some(format!("its steps cannot be read: {cause}")));
+            }
+            rows => rows?,
+        };
+        for row in &rows {
+            let number = range.after + 1;
+            if row.number != number {
+                return Ok(Some(format!("its step {number} is missing")));
+            }
+            let body = match store.step_body(task, number).await {
+                Err(cause) if cause.is_permanent() => {
+                    return Ok(Some(format!("its step {number} cannot be read: {cause}")));
+                }
+                body => body?.unwrap_or_default(),
+            };
+            if row.decode_header(task).and_then(|it| StepRow::decode_body(&it, &body)).is_err() {
+                return Ok(Some(format!("its step {number} does not match its checksum")));
+            }
+            range.after = number;
+        }
+        if rows.len() < STEPS_AT_ONCE as usize {
+            return Ok(None);
+        }
+    }
 }
 
 /// Says why the log is not the one that its head describes. `first_rows` may have been read ahead.

@@ -17,6 +17,8 @@ mod storage;
 #[cfg(test)]
 mod tests;
 mod turns;
+#[cfg(feature = "admin")]
+mod usage;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -36,6 +38,8 @@ pub(crate) use records::*;
 pub(crate) use steps::*;
 pub use storage::Storage;
 pub(crate) use turns::*;
+#[cfg(feature = "admin")]
+pub(crate) use usage::*;
 
 use crate::proto::TaskState;
 use crate::task::WaitState;

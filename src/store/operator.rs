@@ -4,7 +4,7 @@ use tonic::async_trait;
 use uuid::Uuid;
 
 #[cfg(feature = "admin")]
-use super::{Head, ListPosition, ReplicaId, Webhook};
+use super::{Head, ListPosition, ReplicaId, UsageQuery, UsageSum, Webhook};
 use super::{StoreResult, WebhookKey};
 #[cfg(feature = "admin")]
 use crate::proto::TaskState;
@@ -75,6 +75,16 @@ pub(crate) trait OperatorStore: Send + Sync {
 
     /// Counts the memories of a caller or a context, and removes them unless this is a dry run.
     async fn purge_memories(&self, subject: &PurgeSubject, is_dry_run: bool) -> StoreResult<i64>;
+
+    /// Sums usage, in order of time, caller, agent and model. It reads every row of the period, and locks none.
+    async fn usage(&self, query: &UsageQuery) -> StoreResult<Vec<UsageSum>>;
+
+    /// Sums a task's usage for each model, in order of name. Its descendants are those that links lead to.
+    async fn usage_of_task(&self, task: Uuid, with_descendants: bool)
+    -> StoreResult<Vec<UsageSum>>;
+
+    /// Removes the usage that is left of a caller's removed tasks.
+    async fn purge_usage(&self, caller: &str) -> StoreResult<()>;
 
     /// Removes what deleted tasks leave behind: their dedupe keys, the counts that are zero, which
     /// name callers, and on SQLite every trace in the files.

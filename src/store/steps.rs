@@ -10,6 +10,9 @@ use crate::task::{StepBody, StepHeader, Usage};
 /// The position of a step that a call for any of its task's messages may claim.
 pub(crate) const ANY_POSITION: i64 = -1;
 
+/// The usage of removed tasks is summed by the hour, which has this many microseconds.
+pub(crate) const HOUR: i64 = 3_600_000_000;
+
 /// One step. A task's steps are numbered from 1 with no gap.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct StepRow {

@@ -44,7 +44,10 @@ mod queues;
 mod reads;
 #[cfg(feature = "postgres")]
 mod sharing;
+mod steps;
 mod sweeps;
+#[cfg(feature = "admin")]
+mod usage;
 mod waits;
 mod webhooks;
 

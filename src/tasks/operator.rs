@@ -78,6 +78,14 @@ impl OperatorTasks<'_> {
         follower.next().await
     }
 
+    /// How many events the task had before its turn's message, unless that turn has ended.
+    pub(crate) async fn position_of_turn(self, head: &Head) -> Result<Option<i64>> {
+        match self.tasks.replica.reader.request(&self.charged(head).scope, head.id).await {
+            Err(error) if error.kind == Kind::TaskNotFound => Ok(None),
+            read => Ok(Some(read?.0.after)),
+        }
+    }
+
     pub(crate) async fn first_message(self, head: &Head) -> Result<Option<Message>> {
         Ok(match self.event(head, 1).await?.update.payload()? {
             Some(Payload::Task(task)) => task.history.into_iter().next(),

@@ -5,6 +5,7 @@ mod agents;
 mod purges;
 mod reruns;
 mod retries;
+mod steps;
 mod tasks;
 mod webhooks;
 

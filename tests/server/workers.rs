@@ -5,6 +5,7 @@ mod local;
 mod losses;
 mod neighbours;
 mod shared_limits;
+mod step_telemetry;
 mod steps;
 mod turns;
 

@@ -18,6 +18,7 @@ mod parts;
 mod reply;
 mod seal;
 mod session;
+mod steps;
 mod task;
 mod timeline;
 mod widgets;
@@ -55,7 +56,7 @@ impl Visit<'_> {
     }
 
     async fn task(&self, id: &str) -> Result<TaskDetails> {
-        self.admin.get_task(&self.operator, GetTaskRequest { id: id.into() }).await
+        self.admin.get_task_without_steps(&self.operator, GetTaskRequest { id: id.into() }).await
     }
 
     /// As [`Self::task`], for a task that may have been removed or damaged since it was named.

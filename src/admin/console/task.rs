@@ -6,7 +6,7 @@ use super::layout::{Page, Section};
 use super::reply::Response;
 use super::timeline::{self, Cursor};
 use super::widgets::{self, badge, count};
-use super::{Visit, actions, compose, links};
+use super::{Visit, actions, compose, links, steps};
 use crate::error::Result;
 use crate::proto::TaskState;
 use crate::proto::admin::{Child, TaskDetails, TaskSummary, Webhook, WebhookState};
@@ -18,6 +18,7 @@ pub(super) async fn page(visit: &Visit<'_>) -> Result<Response> {
     let task = details.summary.clone().unwrap_or_default();
     let cursor = Cursor::from_query(&visit.query)?;
     let timeline = timeline::render(visit, &task, cursor, timeline::deadline()).await;
+    let steps = steps::sections(visit, &task.id).await?;
     let title = widgets::title(&details);
     let content = html! {
         div .heading {
@@ -44,6 +45,7 @@ pub(super) async fn page(visit: &Visit<'_>) -> Result<Response> {
                     }
                     (timeline)
                 }
+                (steps)
                 @if !details.children.is_empty() {
                     section id="children" .card { h2 { "Children" } (child_table(&details.children)) }
                 }

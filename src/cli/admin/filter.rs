@@ -73,7 +73,7 @@ impl Filter {
     }
 }
 
-async fn check_agent(client: &Client, name: &str) -> Result<(), BoxError> {
+pub(super) async fn check_agent(client: &Client, name: &str) -> Result<(), BoxError> {
     let agents = client.service().get_cluster(GetClusterRequest {}).await?.into_inner().agents;
     if agents.iter().any(|agent| agent.name == name) {
         return Ok(());
@@ -82,7 +82,7 @@ async fn check_agent(client: &Client, name: &str) -> Result<(), BoxError> {
     Err(format!("no agent has the name {}; the agents are: {names}", words::agent(name)).into())
 }
 
-fn ago(age: Duration) -> Timestamp {
+pub(super) fn ago(age: Duration) -> Timestamp {
     SystemTime::now().checked_sub(age).unwrap_or(UNIX_EPOCH).max(UNIX_EPOCH).into()
 }
 

@@ -7,8 +7,10 @@ mod filter;
 mod output;
 mod purge;
 mod show;
+mod steps;
 mod tasks;
 mod timeline;
+mod usage;
 mod webhooks;
 mod words;
 
@@ -32,6 +34,13 @@ pub(super) enum Command {
     Tasks {
         #[command(subcommand)]
         command: Box<tasks::Command>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Sum the tokens that agents have reported, by caller, agent, model or time
+    Usage {
+        #[command(flatten)]
+        command: usage::Command,
         #[command(flatten)]
         options: Options,
     },
@@ -72,6 +81,7 @@ pub(super) struct Options {
 
 pub(super) fn run(command: Command) -> Result<(), BoxError> {
     let (Command::Tasks { options, .. }
+    | Command::Usage { options, .. }
     | Command::Purge { options, .. }
     | Command::Webhooks { options, .. }
     | Command::Agents { options, .. }) = &command;
@@ -81,6 +91,7 @@ pub(super) fn run(command: Command) -> Result<(), BoxError> {
     let result = runtime.block_on(async {
         match command {
             Command::Tasks { command, .. } => command.run(&client, json).await,
+            Command::Usage { command, .. } => command.run(&client, json).await,
             Command::Purge { command, .. } => command.run(&client, json).await,
             Command::Webhooks { command, .. } => command.run(&client, json).await,
             Command::Agents { command, .. } => command.run(&client, json).await,

@@ -38,15 +38,24 @@ pub(super) fn table<const N: usize>(
     heading: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
+    table_of_any_width(indent, &heading, rows.into_iter().map(Vec::from))
+}
+
+/// As [`table`], for columns that are chosen at run time. Each row is as long as the heading.
+pub(super) fn table_of_any_width(
+    indent: &str,
+    heading: &[&str],
+    rows: impl IntoIterator<Item = Vec<String>>,
+) -> String {
     let cell = |text: String| if text.is_empty() { "-".into() } else { escape(&text) };
-    let rows = [heading.map(String::from)].into_iter().chain(rows);
-    let rows: Vec<_> = rows.map(|row| row.map(cell)).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
+    let rows = [heading.iter().map(ToString::to_string).collect()].into_iter().chain(rows);
+    let rows = Vec::from_iter(rows.map(|row| Vec::from_iter(row.into_iter().map(cell))));
+    let widths = Vec::from_iter((0..heading.len()).map(|column| {
         let widths = rows.iter().map(|row| row[column].chars().count());
         widths.filter(|width| *width <= WIDEST_COLUMN).max().unwrap_or_default()
-    });
-    let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+    }));
+    let line = |row: &Vec<String>| {
+        let cells = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:width$}  "));
         format!("{indent}{}\n", cells.collect::<String>().trim_end())
     };
     rows.iter().map(line).collect()

@@ -68,14 +68,19 @@ impl Command {
 
 /// The counts as a phrase, unless all are zero.
 fn counts(erased: &PurgeResponse) -> Option<String> {
-    if [erased.tasks, erased.memories, erased.webhooks, erased.dedupe_records] == [0; 4] {
+    let others = [erased.tasks, erased.memories, erased.webhooks, erased.dedupe_records];
+    if others == [0; 4] && erased.usage_records == 0 {
         return None;
     }
-    Some(format!(
-        "{}, {}, {} and {}",
+    let mut phrases = vec![
         count(erased.tasks, "task"),
         count(erased.memories, "memory record"),
         count(erased.webhooks, "webhook"),
         count(erased.dedupe_records, "deduplication record"),
-    ))
+    ];
+    if erased.usage_records > 0 {
+        phrases.push(count(erased.usage_records, "usage record"));
+    }
+    let last = phrases.pop()?;
+    Some(format!("{} and {last}", phrases.join(", ")))
 }

@@ -11,7 +11,7 @@ use super::client::{Client, is_transient};
 use super::output::{escape, indented, note, print, print_json, table, to_json};
 use super::proto::{Child, GetTaskRequest, ReadEventsRequest, TaskDetails};
 use super::timeline::Timeline;
-use super::{webhooks, words};
+use super::{steps, webhooks, words};
 
 /// How often a watch prints the chunks that it has folded.
 const PRINT_INTERVAL: Duration = Duration::from_secs(1);
@@ -163,16 +163,19 @@ fn overview(details: &TaskDetails) -> String {
     lines.chain(sections(details)).collect::<String>() + "\nTimeline\n"
 }
 
-/// The cause, the children and the webhooks. Each is empty if the task has none.
-fn sections(task: &TaskDetails) -> [String; 3] {
+/// The cause, the steps, the usage, the children and the webhooks. Each is empty if the task has none.
+fn sections(task: &TaskDetails) -> [String; 5] {
     let child = |child: &Child| {
         let agent = words::agent(&child.agent);
         let state = words::state(child.state());
         [child.key.clone(), child.task_id.clone(), agent, state]
     };
     let children = table("  ", ["KEY", "TASK", "AGENT", "STATE"], task.children.iter().map(child));
+    let summary = task.steps.clone().unwrap_or_default();
     [
         ("Cause", task.cause.is_empty(), format!("  {}\n", indented(task.cause.trim_end(), 2))),
+        ("Steps", summary.count == 0, steps::summary_lines(&summary)),
+        ("Usage", summary.usage_with_descendants.is_empty(), steps::usage_table(&summary)),
         ("Children", task.children.is_empty(), children),
         ("Webhooks", task.webhooks.is_empty(), webhooks::to_table("  ", &task.webhooks)),
     ]

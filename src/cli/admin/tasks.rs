@@ -8,7 +8,7 @@ use super::client::Client;
 use super::filter::Filter;
 use super::output::{note, print, print_json, table};
 use super::proto::{ListTasksResponse, TaskSummary};
-use super::{show, words};
+use super::{show, steps, words};
 
 #[derive(Subcommand)]
 pub(in crate::cli) enum Command {
@@ -24,6 +24,14 @@ pub(in crate::cli) enum Command {
     Show {
         /// The task
         id: String,
+    },
+    /// List a task's steps, or show all of one
+    Steps {
+        /// The task
+        id: String,
+        /// Show this step with its whole output or error
+        #[arg(long, value_name = "NUMBER")]
+        step: Option<u32>,
     },
     /// Show a task, and follow it until it ends
     Watch {
@@ -43,6 +51,8 @@ impl Command {
         match self {
             Self::List { filter, limit } => list(client, filter, limit, json).await,
             Self::Show { id } => show::show(client, &id, json).await,
+            Self::Steps { id, step: None } => steps::list(client, &id, json).await,
+            Self::Steps { id, step: Some(number) } => steps::show(client, id, number, json).await,
             Self::Watch { id } => show::watch(client, &id, json).await,
             Self::Cancel(selection) => Change::Cancel.run(client, selection, json).await,
             Self::Retry(retry) => retry.run(client, json).await,

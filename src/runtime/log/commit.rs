@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::commit_queue::SMALL_WRITE;
+use super::token_metric::count_tokens;
 use super::{NewChild, TaskWriter, WriteId};
 use crate::basics::backoff::Backoff;
 use crate::basics::supervise::catch_panic;
@@ -233,6 +234,7 @@ impl CommitLoop {
                 let permit = self.replica.webhook_quota.force(&write.head.scope.caller);
                 self.replica.start_webhook(webhook.key.clone(), Some(permit));
             }
+            count_tokens(write);
             queue::after_commit(&self.replica, write, in_flight.place.take());
             // The writer is told first, so that a client who sees a question can answer it at once.
             if let Some(writer) = in_flight.writer.take() {

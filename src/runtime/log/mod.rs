@@ -13,6 +13,7 @@ mod steps;
 mod stop;
 mod task_writer;
 mod tasks;
+mod token_metric;
 mod writer;
 
 pub(crate) use commit::{CommitLoop, log_rows};

@@ -100,6 +100,48 @@ impl OperatorStore for Postgres {
         Ok(rows.first().map_or(0, |row| row.get(0)))
     }
 
+    async fn usage(&self, query: &UsageQuery) -> StoreResult<Vec<UsageSum>> {
+        let sql = "SELECT stamp - stamp % $5, CASE WHEN $6 THEN caller END, CASE WHEN $7 THEN agent END,
+                          CASE WHEN $8 THEN model END,
+                          sum(calls)::bigint, sum(input_tokens)::bigint, sum(output_tokens)::bigint
+                   FROM (SELECT stamp, agent, caller, model, 1::bigint AS calls, input_tokens, output_tokens FROM a2ad_usage
+                         UNION ALL
+                         SELECT stamp, agent, caller, model, calls, input_tokens, output_tokens FROM a2ad_usage_totals) u
+                   WHERE stamp >= $1 AND stamp < $2 AND ($3 IS NULL OR agent = $3) AND ($4 IS NULL OR caller = $4)
+                   GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4 LIMIT $9";
+        let values: [&dyn Value; _] = [
+            &query.period.start,
+            &query.period.end,
+            &query.agent.as_deref(),
+            &query.caller.as_deref(),
+            &query.interval,
+            &query.by_caller,
+            &query.by_agent,
+            &query.by_model,
+            &query.limit,
+        ];
+        Ok(column(&self.calls.query_within(BULK_TIMEOUT, sql, &values).await?, to_usage_sum))
+    }
+
+    async fn usage_of_task(
+        &self,
+        task: Uuid,
+        with_descendants: bool,
+    ) -> StoreResult<Vec<UsageSum>> {
+        let sql = "SELECT NULL::bigint, NULL::text, NULL::text, *
+                   FROM a2ad_usage_of_task(of_task => $1, with_descendants => $2)";
+        let rows = self.calls.query_within(BULK_TIMEOUT, sql, &[&task, &with_descendants]).await?;
+        Ok(column(&rows, to_usage_sum))
+    }
+
+    async fn purge_usage(&self, caller: &str) -> StoreResult<()> {
+        // The rows are locked in the order in which a removal locks them.
+        let sql = "DELETE FROM a2ad_usage_totals WHERE (stamp, agent, caller, model) IN (
+                       SELECT stamp, agent, caller, model FROM a2ad_usage_totals WHERE caller = $1
+                       ORDER BY 1, 2, 3, 4 FOR UPDATE)";
+        self.calls.query_within(BULK_TIMEOUT, sql, &[&caller]).await.map(drop)
+    }
+
     async fn finish_purge(&self) -> StoreResult<()> {
         self.calls.query_within(BULK_TIMEOUT, "SELECT a2ad_finish_purge()", &[]).await.map(drop)
     }
@@ -172,4 +214,16 @@ fn to_webhook_status(row: &tokio_postgres::Row) -> Option<WebhookStatus> {
         error: row.get("error"),
     });
     Some(WebhookStatus { webhook, head, failure })
+}
+
+fn to_usage_sum(row: &tokio_postgres::Row) -> UsageSum {
+    UsageSum {
+        stamp: row.get(0),
+        caller: row.get(1),
+        agent: row.get(2),
+        model: row.get(3),
+        calls: row.get(4),
+        input_tokens: row.get(5),
+        output_tokens: row.get(6),
+    }
 }

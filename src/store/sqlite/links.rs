@@ -56,15 +56,14 @@ pub(super) fn release(db: &Connection, parent: Uuid) -> Result<()> {
     run(db, &sql, [key(parent)]).map(drop)
 }
 
-/// Deletes the links of a task that has been removed, if their other task is gone too.
-pub(super) fn forget(db: &Connection, task: i64) -> Result<()> {
-    for sql in [
-        "DELETE FROM links WHERE child = ?1 AND NOT EXISTS (SELECT 1 FROM tasks t WHERE t.key = parent)",
-        "DELETE FROM links WHERE parent = ?1 AND NOT EXISTS (SELECT 1 FROM tasks t WHERE t.key = child)",
-    ] {
-        run(db, sql, [task])?;
-    }
-    Ok(())
+/// Deletes the links of a task that has been removed, if their other task is gone too. Returns the
+/// task's children whose links it has deleted.
+pub(super) fn forget(db: &Connection, task: i64) -> Result<Vec<i64>> {
+    let sql = "DELETE FROM links WHERE child = ?1 AND NOT EXISTS (SELECT 1 FROM tasks t WHERE t.key = parent)";
+    run(db, sql, [task])?;
+    let sql = "DELETE FROM links WHERE parent = ?1 AND NOT EXISTS (SELECT 1 FROM tasks t WHERE t.key = child)
+               RETURNING child";
+    all(db, sql, [task], |row| row.get(0))
 }
 
 pub(super) fn children(db: &Connection, parent: Uuid) -> Result<Vec<StoredChild>> {

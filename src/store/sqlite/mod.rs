@@ -25,6 +25,8 @@ mod stat;
 mod status;
 mod steps;
 mod turns;
+#[cfg(feature = "admin")]
+mod usage;
 mod waits;
 mod write;
 

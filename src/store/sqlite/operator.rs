@@ -10,7 +10,7 @@ use uuid::Uuid;
 use super::keys::key;
 use super::read::{self, to_webhook};
 use super::sql::{all, comma_separated, run};
-use super::{Sqlite, links, search, write};
+use super::{Sqlite, links, search, usage, write};
 use crate::proto::TaskState;
 use crate::store::*;
 use crate::task::Ancestry;
@@ -96,6 +96,25 @@ impl OperatorStore for Sqlite {
         }
         let sql = format!("DELETE FROM memories WHERE {condition}");
         Ok(self.write(move |db| run(db, &sql, names)).await? as i64)
+    }
+
+    async fn usage(&self, query: &UsageQuery) -> StoreResult<Vec<UsageSum>> {
+        let query = query.clone();
+        self.read_in_pool(move |db| usage::sum(db, &query)).await
+    }
+
+    async fn usage_of_task(
+        &self,
+        task: Uuid,
+        with_descendants: bool,
+    ) -> StoreResult<Vec<UsageSum>> {
+        self.read_in_pool(move |db| usage::of_task(db, task, with_descendants)).await
+    }
+
+    async fn purge_usage(&self, caller: &str) -> StoreResult<()> {
+        let caller = caller.to_owned();
+        let sql = "DELETE FROM usage_totals WHERE caller = ?1";
+        self.write(move |db| run(db, sql, [caller]).map(drop)).await
     }
 
     async fn finish_purge(&self) -> StoreResult<()> {

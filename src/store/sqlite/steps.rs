@@ -58,3 +58,17 @@ pub(super) fn body(db: &Connection, task: Uuid, number: u32) -> Result<Option<Ve
         .query_row(params![key(task), number], |row| row.get(0).map(|Unpacked(body)| body))
         .optional()
 }
+
+/// Moves the usage of a removed task into the hourly totals, unless a link still names it as a child.
+pub(super) fn fold_usage(db: &Connection, task: i64) -> Result<()> {
+    let sql = "INSERT INTO usage_totals (stamp, agent, caller, model, calls, input_tokens, output_tokens)
+               SELECT stamp - stamp % ?2, agent, caller, model, count(*), sum(input_tokens), sum(output_tokens)
+               FROM usage WHERE task = ?1 AND NOT EXISTS (SELECT 1 FROM links WHERE child = ?1) GROUP BY 1, 2, 3, 4
+               ON CONFLICT DO UPDATE SET calls = calls + excluded.calls,
+                   input_tokens = input_tokens + excluded.input_tokens,
+                   output_tokens = output_tokens + excluded.output_tokens";
+    if run(db, sql, [task, HOUR])? > 0 {
+        run(db, "DELETE FROM usage WHERE task = ?1", [task])?;
+    }
+    Ok(())
+}

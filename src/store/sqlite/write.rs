@@ -269,7 +269,10 @@ pub(super) fn remove(db: &Connection, tasks: &[(i64, Vec<u8>, Scope, i32)]) -> R
         run(db, "DELETE FROM tasks WHERE key = ?1", [key])?;
         run(db, "DELETE FROM waits WHERE task = ?1", [key])?;
         run(db, "DELETE FROM steps WHERE task = ?1", [key])?;
-        links::forget(db, *key)?;
+        for child in links::forget(db, *key)? {
+            steps::fold_usage(db, child)?;
+        }
+        steps::fold_usage(db, *key)?;
         for table in ["events", "notes", "webhooks"] {
             run(db, &format!("DELETE FROM {table} WHERE task = ?1"), [id])?;
         }

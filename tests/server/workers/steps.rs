@@ -5,7 +5,7 @@ use crate::support::worker::protocol::end_step::Outcome;
 use crate::support::worker::protocol::step_reply::Reply;
 use crate::support::worker::protocol::{BeginStep, EndStep, StepTry, Turn};
 
-async fn reply(worker: &mut Worker, turn: &Turn, report: Action) -> Reply {
+pub(super) async fn reply(worker: &mut Worker, turn: &Turn, report: Action) -> Reply {
     worker.report(turn, [action(report)]);
     match worker.next().await {
         Order::StepReply(reply) => reply.reply.unwrap(),
@@ -17,11 +17,11 @@ fn begin(name: &str) -> Action {
     Action::BeginStep(BeginStep { name: name.into(), is_alone: true, ..Default::default() })
 }
 
-fn end(output: &str) -> Action {
+pub(super) fn end(output: &str) -> Action {
     Action::EndStep(EndStep { outcome: Some(Outcome::Output(output.into())), ..Default::default() })
 }
 
-async fn started(worker: &mut Worker, turn: &Turn, name: &str) -> StepTry {
+pub(super) async fn started(worker: &mut Worker, turn: &Turn, name: &str) -> StepTry {
     match reply(worker, turn, begin(name)).await {
         Reply::Run(started) => started,
         other => panic!("expected a try: {other:?}"),

@@ -34,6 +34,7 @@ const TEXTS: &str = concat!(
     include_str!("operator/grant.sql"),
     include_str!("operator/objects.sql"),
     include_str!("operator/search.sql"),
+    include_str!("operator/usage_of_task.sql"),
     include_str!("read/children.sql"),
     include_str!("read/heads.sql"),
     include_str!("read/list.sql"),

@@ -169,6 +169,18 @@ CREATE TABLE usage (
 
 CREATE INDEX usage_by_stamp ON usage (stamp);
 
+-- The usage of removed tasks: see src/store/usage.rs. The stamp is the start of an hour.
+CREATE TABLE usage_totals (
+    stamp         INTEGER NOT NULL,
+    agent         TEXT NOT NULL,
+    caller        TEXT NOT NULL,
+    model         TEXT NOT NULL,
+    calls         INTEGER NOT NULL,
+    input_tokens  INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    PRIMARY KEY (stamp, agent, caller, model)
+) STRICT, WITHOUT ROWID;
+
 -- The last start that each shared limit's rate has given out.
 CREATE TABLE limits (
     name       TEXT PRIMARY KEY,

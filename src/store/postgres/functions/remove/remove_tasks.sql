@@ -34,4 +34,18 @@ BEGIN
         DELETE FROM a2ad_webhooks WHERE task = ANY (tasks);
         DELETE FROM a2ad_webhook_failures WHERE task = ANY (tasks);
     END IF;
+
+    -- A child's usage stays for as long as its link does. No commit locks a total, and removals lock them last.
+    WITH folded AS (
+        DELETE FROM a2ad_usage WHERE task = ANY (ARRAY (
+            SELECT gone FROM unnest(tasks || linked) gone
+            WHERE (SELECT id FROM a2ad_tasks WHERE id = gone) IS NULL
+              AND (SELECT child FROM a2ad_links WHERE child = gone) IS NULL))
+        RETURNING *)
+    INSERT INTO a2ad_usage_totals AS t (stamp, agent, caller, model, calls, input_tokens, output_tokens)
+    SELECT stamp - stamp % 3600000000, agent, caller, model, count(*), sum(input_tokens), sum(output_tokens)
+    FROM folded GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4
+    ON CONFLICT (stamp, agent, caller, model) DO UPDATE
+    SET calls = t.calls + excluded.calls, input_tokens = t.input_tokens + excluded.input_tokens,
+        output_tokens = t.output_tokens + excluded.output_tokens;
 END $$;

@@ -168,3 +168,15 @@ CREATE TABLE a2ad_limit_holders (
     nested_since bigint[] NOT NULL,
     PRIMARY KEY (name, replica)
 );
+
+-- The usage of removed tasks: see src/store/usage.rs. The stamp is the start of an hour.
+CREATE TABLE a2ad_usage_totals (
+    stamp         bigint NOT NULL,
+    agent         text COLLATE "C" NOT NULL,
+    caller        text COLLATE "C" NOT NULL,
+    model         text COLLATE "C" NOT NULL,
+    calls         bigint NOT NULL,
+    input_tokens  bigint NOT NULL,
+    output_tokens bigint NOT NULL,
+    PRIMARY KEY (stamp, agent, caller, model)
+);
