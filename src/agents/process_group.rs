@@ -27,6 +27,8 @@ pub(super) struct ProcessGroup {
     /// The watchdog's stdin. This is `None` once it has been told to kill.
     orders: Option<PipeWriter>,
     is_group_only: bool,
+    /// The value of [`TAG`] for this group.
+    tag: String,
 }
 
 impl ProcessGroup {
@@ -35,33 +37,51 @@ impl ProcessGroup {
         command: &str,
         variables: impl IntoIterator<Item = (String, &'a str)>,
     ) -> io::Result<(Self, Child)> {
-        let shell = |script: &str, group, output: fn() -> Stdio| {
-            let mut shell = Command::new("/bin/sh");
-            shell.args(["-c", script]).process_group(group).stdout(output()).stderr(output());
-            shell
-        };
+        let mut group = Self::new(Stdio::null())?;
+        let child = group.start(command, variables, Stdio::piped())?;
+        Ok((group, child))
+    }
+
+    /// Starts a group that has only its watchdog, which keeps `held` open and never uses it.
+    pub(super) fn new(held: Stdio) -> io::Result<Self> {
         let tag = Uuid::new_v4().simple().to_string();
         let (stdin, orders) = io::pipe()?;
         // The script is passed in the environment, which keeps it out of process listings.
-        let watchdog = shell(r#"eval "$SCRIPT""#, 0, Stdio::null)
+        let watchdog = shell(r#"eval "$SCRIPT""#, 0)
             .args(["a2ad-watchdog", &format!("{TAG}={tag}")])
             .env_clear()
             .env("SCRIPT", include_str!("watchdog.sh"))
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
             .stdin(stdin)
+            .stdout(held)
+            .stderr(Stdio::null())
             .spawn()?;
-        let mut group =
-            Self { watchdog: Some(watchdog), orders: Some(orders), is_group_only: true };
-        let id = group.id().ok_or(io::ErrorKind::NotFound)?;
-        let mut shell = shell(command, id.as_raw_nonzero().get(), Stdio::piped);
+        Ok(Self { watchdog: Some(watchdog), orders: Some(orders), is_group_only: true, tag })
+    }
+
+    /// Where Linux shows what the watchdog holds.
+    pub(super) fn held_path(&self) -> Option<String> {
+        Some(format!("/proc/{}/fd/1", self.id()?.as_raw_nonzero()))
+    }
+
+    /// Starts the group's command, with pipes as its stdin and stdout.
+    pub(super) fn start<'a>(
+        &mut self,
+        command: &str,
+        variables: impl IntoIterator<Item = (String, &'a str)>,
+        stderr: Stdio,
+    ) -> io::Result<Child> {
+        let id = self.id().ok_or(io::ErrorKind::NotFound)?;
+        let mut shell = shell(command, id.as_raw_nonzero().get());
         for (name, _) in std::env::vars_os() {
             if is_private(&name.to_string_lossy()) {
                 shell.env_remove(name);
             }
         }
-        let child = shell.envs(variables).env(TAG, tag).stdin(Stdio::piped()).spawn()?;
-        group.is_group_only = false;
-        Ok((group, child))
+        shell.envs(variables).env(TAG, &self.tag);
+        let child = shell.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr).spawn()?;
+        self.is_group_only = false;
+        Ok(child)
     }
 
     /// From now on only the group itself is signalled, which takes no search of all processes.
@@ -118,6 +138,12 @@ impl Drop for ProcessGroup {
             });
         }
     }
+}
+
+fn shell(script: &str, group: i32) -> Command {
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", script]).process_group(group);
+    shell
 }
 
 /// Whether a variable is hidden from programs: the server's settings, secrets and trace context are.

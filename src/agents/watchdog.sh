@@ -4,6 +4,8 @@
 #
 # $1 is an entry of the command's environment that no other command has. Where there is no /proc of
 # Linux's kind, nothing is found there, and only the group is signalled.
+#
+# Stdout is not for writing. It may be a pipe that is held here for the command to open.
 
 trap '' TERM HUP INT
 # The shell exits early if it cannot fork.

@@ -37,3 +37,8 @@ def test_a_rerun_starts_after_the_last_saved_chunk(command):
     turn = {"message": message("Ada"), "attempt": 2, "checkpoint": {"greeting": "Hello", "sent": 2}}
     lines = run(*command, input=json.dumps(turn) + "\n").splitlines()
     assert streamed_texts(map(json.loads, lines)) == ["Ada", "!"]
+
+
+def test_the_javascript_agent_orders_its_card_in_a_step(serve, command):
+    metadata = serve("--exec-json", shlex.join(command)).rest.task("Hello").get("metadata", {})
+    assert metadata.get("order", "").startswith("card-") == (command[0] == "node")

@@ -25,6 +25,7 @@ mod dedupe;
 mod durability;
 mod exec;
 mod exec_json;
+mod exec_json_steps;
 mod fairness;
 mod files;
 mod formats;

@@ -106,7 +106,47 @@ async fn the_json_lines_match_their_snapshot() {
         }
         transcript += &format!("\nstreams {}\n", events.join(", "));
     }
-    assert_snapshot("json-lines.txt", &(String::from_iter(shape) + &transcript));
+    assert_snapshot("json-lines.txt", &(String::from_iter(shape) + &transcript + &steps().await));
+}
+
+/// What a program with steps prints at first and after its wake.
+const STEP_LINES: [&str; 2] = [
+    r#"{"resumable":true}
+{"step":{"name":"a","input":{"b":1},"attempts":2,"backoff":0.01,"maxBackoff":1,"kind":"model"}}
+{"usage":{"model":"m","inputTokens":1,"outputTokens":2}}
+{"stepResult":{"error":"busy","retry":true,"retryAfter":0.01}}
+{"step":{"id":7,"name":"inner","key":"k","parent":1}}
+{"usage":{"model":"m","inputTokens":1,"outputTokens":2,"step":2}}
+{"stepResult":{"id":7,"abandoned":true}}
+{"stepResult":{"output":{"z":1,"a":2}}}
+{"step":{"id":8,"name":"b"}}
+{"stepResult":{"id":8,"error":"no","errorType":"Card"}}
+{"wait":{"seconds":0}}
+"#,
+    r#"{"step":{"name":"a","input":{"b":1}}}
+{"step":{"id":9,"name":"b"}}
+"#,
+];
+
+/// Prints those lines, and notes each with any reply to it.
+const STEP_PROGRAM: &str = r#"
+wakes=$(grep -o '"wakes":[0-9]*' | cut -d: -f2)
+while read -r line; do
+    echo "$line"
+    echo "prints $line" >> transcript
+    case $line in
+        *abandoned*) ;;
+        '{"step'*) read -r reply <&3; echo "reads $reply" >> transcript ;;
+    esac
+done < "$wakes"
+sed -E 's/("idempotencyKey":)"[^"]+"/\1"KEY"/' transcript > masked
+"#;
+
+async fn steps() -> String {
+    let setup = Setup::new(&["--exec-json", STEP_PROGRAM]);
+    let server = setup.file("0", STEP_LINES[0]).file("1", STEP_LINES[1]).start().await;
+    server.client().run("hi").await;
+    format!("\n{}", fs::read_to_string(server.setup.path("masked")).unwrap())
 }
 
 async fn add_command(shape: &mut BTreeSet<String>, shell: &Shell, name: &str, arguments: &str) {

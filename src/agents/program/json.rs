@@ -10,6 +10,7 @@ use tokio::time::timeout;
 
 use super::line::Line;
 use super::process::{COPIES, Failure, Process};
+use super::replies::Replies;
 use crate::agents::process_group::TERM_TIMEOUT;
 use crate::agents::reports::{self, Recipient, Report, Reporter, TurnEnd, TurnInput};
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
@@ -28,9 +29,11 @@ enum Output {
 }
 
 pub(super) async fn run(command: &str, turn: Turn) -> AgentResult {
-    let process = Process::spawn(command, &turn, input_line(&turn).await?).await?;
+    let (process, writer) = Process::spawn(command, &turn, input_line(&turn).await?, true).await?;
+    let (replies, _writing) = Replies::start(writer.ok_or("the program cannot be sent replies")?);
     let mut lines = Lines {
         process,
+        replies: replies.into(),
         scanned: 0,
         count: 0,
         limit: turn.size_limit(),
@@ -72,7 +75,7 @@ async fn input_line(turn: &Turn) -> Result<Vec<u8>, BoxError> {
 }
 
 /// Adds a member to a printed object that has some already, and keeps the object on one line.
-fn add_member(object: &mut Vec<u8>, key: &str, json: &str) {
+pub(super) fn add_member(object: &mut Vec<u8>, key: &str, json: &str) {
     object.pop();
     object.extend(format!(r#","{key}":"#).bytes());
     // JSON can have a line break only between its tokens.
@@ -82,6 +85,7 @@ fn add_member(object: &mut Vec<u8>, key: &str, json: &str) {
 
 struct Lines {
     process: Process,
+    replies: Arc<Replies>,
     /// How much of the unused output is known to hold no line break.
     scanned: usize,
     count: u64,
@@ -92,11 +96,16 @@ struct Lines {
 }
 
 impl Reporter for Lines {
-    async fn next(&mut self, _: &Incoming) -> Result<Report, BoxError> {
+    async fn next(&mut self, turn: &Incoming) -> Result<Report, BoxError> {
         let end = match self.read().await? {
             Output::Line(report) => return Ok(report),
             Output::End(None) => TurnEnd::Finished,
-            Output::End(Some(Failure::Own(reason))) => TurnEnd::Failed(reason),
+            Output::End(Some(Failure::Killed(reason))) if turn.is_resumable() => {
+                TurnEnd::CutShort(reason, Interruption::Crash)
+            }
+            Output::End(Some(Failure::Own(reason) | Failure::Killed(reason))) => {
+                TurnEnd::Failed(reason)
+            }
             Output::End(Some(Failure::CutShort(reason))) => {
                 TurnEnd::CutShort(reason, Interruption::Crash)
             }
@@ -105,9 +114,8 @@ impl Reporter for Lines {
         Ok(end.into())
     }
 
-    /// A program's stdin ends with its input.
     fn recipient(&self) -> Option<Arc<dyn Recipient>> {
-        None
+        Some(self.replies.clone())
     }
 }
 
@@ -124,14 +132,15 @@ impl Lines {
                     match (self.process.read().await?, self.scanned) {
                         (true, _) => continue,
                         (false, 0) => return self.process.failure().await.map(Output::End),
-                        // A program that was cut short may have written only part of its last line.
+                        // A program that was stopped may have written only part of its last line.
                         (false, unterminated) => {
                             self.process.charge(COPIES).await?;
                             let is_partial = || Line::parse(&self.process.output).is_err();
                             if compute_if(unterminated > HEAVY_BYTES, is_partial).await
                                 && let Ok(failure) =
                                     timeout(TERM_TIMEOUT, self.process.failure()).await
-                                && let cut @ Some(Failure::CutShort(_)) = failure?
+                                && let cut @ Some(Failure::CutShort(_) | Failure::Killed(_)) =
+                                    failure?
                             {
                                 return Ok(Output::End(cut));
                             }
@@ -153,23 +162,25 @@ impl Lines {
             self.process.charge(COPIES).await?;
             let line = self.process.output.split_to(length);
             if !line.trim_ascii().is_empty() {
-                return Ok(match compute_if(length > HEAVY_BYTES, || Line::parse(&line)).await {
-                    Ok(line) => self.accept(line),
-                    Err(problem) => self.refuse(&line, &problem),
-                });
+                let parsed = compute_if(length > HEAVY_BYTES, || Line::parse(&line)).await;
+                let accepted = parsed.and_then(|parsed| self.accept(parsed));
+                return Ok(accepted.unwrap_or_else(|problem| self.refuse(&line, &problem)));
             }
         }
     }
 
     /// Warns of an ignored key once in a turn, since a program may have it on every line.
-    fn accept(&mut self, line: Line) -> Output {
+    fn accept(&mut self, mut line: Line) -> Result<Output, String> {
+        if let Some(action) = &mut line.report.action {
+            self.replies.relate(action)?;
+        }
         if let Some(key) = line.ignored_key.as_ref().filter(|_| !self.has_warned) {
             self.has_warned = true;
             let number = self.count;
             let key = format!("{key:.100}");
             tracing::warn!(number, key, "a key in the program's line is unknown, and is ignored");
         }
-        Output::Line(line.report)
+        Ok(Output::Line(line.report))
     }
 
     /// Reports an invalid line. Only the log quotes it, since it was not meant for clients.

@@ -4,14 +4,15 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
+use super::step_lines::{decode_result, decode_step, decode_usage};
 use crate::agents::reports::{Action, Report, TurnEnd, check_event, check_wait, check_weight};
 use crate::proto::lossless::{self, ParseError};
 use crate::proto::{Message, StreamResponse, json};
 use crate::task::{Weight, check};
 use crate::{Call, JsonText, Wait};
 
-const ONE_ACTION: &str = "it needs one of message, statusUpdate, artifactUpdate, task, call, answer and wait, \
-                          or a checkpoint or memory alone";
+const ONE_ACTION: &str = "it needs one of message, statusUpdate, artifactUpdate, task, call, answer, wait, \
+                          step, stepResult, usage and resumable, or a checkpoint or memory alone";
 
 const EVENT_KEYS: [&str; 6] =
     ["message", "statusUpdate", "artifactUpdate", "task", "status_update", "artifact_update"];
@@ -26,8 +27,9 @@ impl Line {
     /// Parses a line. The error says what is wrong, and may quote the line.
     pub(super) fn parse(text: &[u8]) -> Result<Self, String> {
         let mut rest = text.into();
-        let [checkpoint, memory] = JsonText::take_members(&mut rest, ["checkpoint", "memory"]);
-        let memory = memory.filter(|it| it != "null");
+        let [checkpoint, others @ ..] =
+            JsonText::take_members(&mut rest, ["checkpoint", "memory", "step", "stepResult"]);
+        let [memory, step, result] = others.map(|text| text.filter(|it| it != "null"));
         check_weight(rest.len(), || Weight::of_json(&rest))?;
         let has_private_json = checkpoint.is_some() || memory.is_some();
         let checked = if has_private_json { lossless::check(text) } else { Ok(()) };
@@ -45,9 +47,18 @@ impl Line {
         fields.retain(|key, value| !value.is_null() && key != "checkpoint" && key != "memory");
         let memory =
             memory.map(JsonText::object).transpose().map_err(|_| "memory: must be an object")?;
-        let command = take_command(|key| fields.remove(key))?;
-        let command = or_retry_child(command, fields.remove("retryChild"))?;
+        let mut command = take_command(|key| fields.remove(key))?;
+        let step_key = step.as_ref().map(|_| "step").or(result.as_ref().map(|_| "stepResult"));
+        // Beside an event, the keys for steps are ignored as any others are.
+        let has_event = EVENT_KEYS.iter().any(|key| fields.contains_key(*key));
+        if !has_event && let Some(action) = take_step(step, result, |key| fields.remove(key))? {
+            if command.is_some() {
+                return Err(ONE_ACTION.into());
+            }
+            command = Some(action);
+        }
         let ignored_key = fields.keys().find(|key| !EVENT_KEYS.contains(&key.as_str())).cloned();
+        let ignored_key = ignored_key.or(step_key.filter(|_| has_event).map(Into::into));
         let event = json::read::<StreamResponse>(line).map_err(|mismatch| mismatch.to_string())?;
         let action = match (event.payload, command) {
             (Some(mut event), None) => {
@@ -89,19 +100,30 @@ struct WaitLine {
     seconds: Option<f64>,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct RetryLine {
+    key: String,
+    new_key: String,
+}
+
 fn take_command(mut take: impl FnMut(&str) -> Option<Json>) -> Result<Option<Action>, String> {
-    Ok(Some(match (take("call"), take("answer"), take("wait")) {
-        (None, None, None) => return Ok(None),
-        (Some(call), None, None) => {
+    Ok(Some(match (take("call"), take("answer"), take("wait"), take("retryChild")) {
+        (None, None, None, None) => return Ok(None),
+        (None, None, None, Some(retry)) => {
+            let RetryLine { key, new_key } = read("retryChild", retry)?;
+            Action::RetryChild { key, new_key }
+        }
+        (Some(call), None, None, None) => {
             let CallLine { key, agent, message, detached } = read("call", call)?;
             let call = Call::new(key, agent, read_message("call", message)?);
             Action::Call(Box::new(if detached == Some(true) { call.detached() } else { call }))
         }
-        (None, Some(answer), None) => {
+        (None, Some(answer), None, None) => {
             let AnswerLine { key, message } = read("answer", answer)?;
             Action::AnswerChild { key, message: read_message("answer", message)?.into() }
         }
-        (None, None, Some(wait)) => {
+        (None, None, Some(wait), None) => {
             let WaitLine { children, seconds } = read("wait", wait)?;
             let for_children = match children.as_deref() {
                 None => None,
@@ -116,19 +138,24 @@ fn take_command(mut take: impl FnMut(&str) -> Option<Json>) -> Result<Option<Act
     }))
 }
 
-fn or_retry_child(command: Option<Action>, line: Option<Json>) -> Result<Option<Action>, String> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields, rename_all = "camelCase")]
-    struct RetryLine {
-        key: String,
-        new_key: String,
-    }
-    let Some(line) = line else { return Ok(command) };
-    let RetryLine { key, new_key } = read("retryChild", line)?;
-    command.map_or(Ok(Some(Action::RetryChild { key, new_key })), |_| Err(ONE_ACTION.into()))
+/// Takes what a line says of steps. `step` and `result` are the texts of those members.
+fn take_step(
+    step: Option<String>,
+    result: Option<String>,
+    mut take: impl FnMut(&str) -> Option<Json>,
+) -> Result<Option<Action>, String> {
+    Ok(Some(match (step, result, take("usage"), take("resumable")) {
+        (None, None, None, None) => return Ok(None),
+        (Some(step), None, None, None) => decode_step(&step)?,
+        (None, Some(result), None, None) => decode_result(&result)?,
+        (None, None, Some(usage), None) => decode_usage(usage)?,
+        (None, None, None, Some(Json::Bool(true))) => Action::DeclareResumable,
+        (None, None, None, Some(_)) => return Err("resumable: must be true".into()),
+        _ => return Err(ONE_ACTION.into()),
+    }))
 }
 
-fn read<T: DeserializeOwned>(name: &str, value: Json) -> Result<T, String> {
+pub(super) fn read<T: DeserializeOwned>(name: &str, value: Json) -> Result<T, String> {
     serde_path_to_error::deserialize(value).map_err(|cause| format!("{name}: {cause}"))
 }
 

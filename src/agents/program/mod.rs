@@ -4,6 +4,9 @@ mod json;
 mod line;
 mod plain;
 mod process;
+mod replies;
+mod reply_channel;
+mod step_lines;
 
 use crate::proto::AgentCard;
 use crate::{Agent, AgentResult, BoxError, Turn};
@@ -38,7 +41,8 @@ impl Program {
         Self { command: command.into(), protocol: Protocol::File(media_type.into()) }
     }
 
-    /// The turn goes to stdin as one line of JSON, and each line of stdout is an event.
+    /// The turn goes to stdin as one line of JSON, and each line of stdout is an event or a request.
+    /// The replies to its steps come on file descriptor 3.
     pub fn json(command: impl Into<String>) -> Self {
         Self { command: command.into(), protocol: Protocol::Json }
     }

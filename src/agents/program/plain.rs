@@ -34,7 +34,7 @@ const EVENT_OVERHEAD: usize = 32;
 
 pub(super) async fn run(command: &str, file_type: Option<&str>, task: TaskHandle) -> AgentResult {
     let mut output = Output::new(&task).await?;
-    let mut process = Process::spawn(command, &task, content(task.message())).await?;
+    let (mut process, _) = Process::spawn(command, &task, content(task.message()), false).await?;
     let work = async {
         match file_type {
             Some(media_type) => output.stream_file(&mut process, media_type).await,

@@ -1,6 +1,7 @@
 //! A turn's process group: starting it, reading it, and leaving nothing of it behind.
 
 use std::io::{self, Write};
+use std::ops::RangeInclusive;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
+use super::reply_channel::{ReplyWriter, Started};
 use crate::agents::process_group::{ProcessGroup, TERM_TIMEOUT, describe};
 use crate::agents::process_log::for_each_line;
 use crate::basics::backoff::Backoff;
@@ -37,9 +39,14 @@ const SIGNAL_WAITS: [Duration; 2] = [Duration::from_secs(1), Duration::from_mill
 /// How long the rest of a failed program's stderr is awaited, if a descendant keeps it open.
 const STDERR_WAIT: Duration = Duration::from_secs(1);
 
+/// A shell whose command was killed exits with 128 plus the signal.
+const SIGNAL_STATUSES: RangeInclusive<i32> = 129..=159;
+
 /// Why a program's turn did not succeed.
 pub(super) enum Failure {
     Own(String),
+    /// A signal has ended the program, as when memory runs out.
+    Killed(String),
     /// The program failed while the server was being stopped, and so perhaps by the same signal.
     CutShort(String),
 }
@@ -47,7 +54,7 @@ pub(super) enum Failure {
 impl Failure {
     pub(super) fn end(self, task: TaskHandle) -> Outcome {
         match self {
-            Self::Own(reason) => task.fail(reason),
+            Self::Own(reason) | Self::Killed(reason) => task.fail(reason),
             Self::CutShort(reason) => task.cut_short(reason),
         }
     }
@@ -72,19 +79,26 @@ pub(super) struct Process {
 }
 
 impl Process {
-    /// Starts the program. If file descriptors or processes have run out, this waits for them until
+    /// Starts the program, and returns the way to its descriptor 3 if it `takes_replies`.
+    ///
+    /// If file descriptors or processes have run out, this waits for them until
     /// the turn is stopped.
     pub(super) async fn spawn(
         command: &str,
         turn: &Incoming,
         input: Vec<u8>,
-    ) -> Result<Self, BoxError> {
+        takes_replies: bool,
+    ) -> Result<(Self, Option<ReplyWriter>), BoxError> {
         let mut backoff = None;
-        let (group, mut child) = loop {
+        let Started { group, mut child, stderr, replies } = loop {
             let ids = [("A2A_TASK_ID", turn.task_id()), ("A2A_CONTEXT_ID", turn.context_id())];
             let variables = ids.into_iter().chain(turn.trace_headers());
             let variables = variables.map(|(name, value)| (name.to_uppercase(), value));
-            let cause = match ProcessGroup::spawn(command, variables) {
+            let started = match takes_replies {
+                true => Started::with_replies(command, variables),
+                false => Started::without_replies(command, variables),
+            };
+            let cause = match started {
                 Err(cause) if is_shortage(&cause) => cause,
                 spawned => break spawned?,
             };
@@ -98,8 +112,7 @@ impl Process {
                 () = backoff.wait() => {}
             }
         };
-        let pipes = child.stdin.take().zip(child.stderr.take());
-        let (mut stdin, stderr) = pipes.ok_or("the program has no pipes")?;
+        let mut stdin = child.stdin.take().ok_or("the program has no pipes")?;
         // A program need not read its input.
         let feed = async move { drop(stdin.write_all(&input).await) };
         let log = |line: &str| tracing::info!(line, "the program wrote to stderr");
@@ -111,7 +124,7 @@ impl Process {
             log.await;
             ended.cancel();
         };
-        Ok(Self {
+        let process = Self {
             group,
             stdout: child.stdout.take(),
             child,
@@ -123,7 +136,8 @@ impl Process {
             stderr_ended,
             _stderr: AbortOnDropHandle::new(tokio::spawn(log.in_current_span())),
             _stdin: AbortOnDropHandle::new(tokio::spawn(feed)),
-        })
+        };
+        Ok((process, replies))
     }
 
     /// Reads more of stdout into `output`, and returns false at its end. Once the program has
@@ -188,7 +202,6 @@ impl Process {
         if exit.success() {
             return Ok(None);
         }
-        // A shell whose command was killed exits with 128 plus the signal.
         let term = Signal::TERM.as_raw();
         let by_term = exit.signal() == Some(term) || exit.code() == Some(128 + term);
         let wait = if by_term { SIGNAL_WAITS[0] } else { SIGNAL_WAITS[1] };
@@ -203,7 +216,8 @@ impl Process {
         let _ = timeout(STDERR_WAIT, self.stderr_ended.cancelled()).await;
         let reason = format!("The program {ending}.");
         tracing::warn!(reason, "the program failed");
-        Ok(Some(Failure::Own(reason)))
+        let by_signal = exit.code().is_none_or(|code| SIGNAL_STATUSES.contains(&code));
+        Ok(Some(if by_signal { Failure::Killed(reason) } else { Failure::Own(reason) }))
     }
 
     /// A program that succeeds by itself may leave a daemon behind, in a group of its own.

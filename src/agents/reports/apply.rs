@@ -62,7 +62,7 @@ enum Last {
     End(TurnEnd),
 }
 
-/// Waits for the first report that has more than a memory, a query or usage.
+/// Waits for the first report that has more than a memory, a query, usage or a declaration.
 async fn first_output(
     turn: &Turn,
     reporter: &mut impl Reporter,
@@ -76,6 +76,9 @@ async fn first_output(
             }
             Report { action: Some(Action::Usage(usage, step)), checkpoint: None, .. } => {
                 turn.add_usage_to_step(usage, step).await?;
+            }
+            Report { action: Some(Action::DeclareResumable), checkpoint: None, .. } => {
+                Box::pin(turn.declare_resumable()).await?;
             }
             output => return Ok(output),
         }
@@ -139,6 +142,10 @@ async fn apply_to_task(
             }
             Some(Action::Usage(usage, step)) => {
                 task.add_usage_to_step(usage, step).await?;
+                Box::pin(forwarder.save(checkpoint)).await?;
+            }
+            Some(Action::DeclareResumable) => {
+                Box::pin(task.declare_resumable()).await?;
                 Box::pin(forwarder.save(checkpoint)).await?;
             }
             Some(Action::End(end)) => return Ok(prepare_end(forwarder, end, checkpoint).await?),

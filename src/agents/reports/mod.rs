@@ -53,6 +53,8 @@ pub(super) enum Action {
     EndStep(u64, StepEnd),
     /// The tokens of a call that was made inside the step of this number, or with 0 outside any.
     Usage(Usage, u32),
+    /// The turn is safe to run again from the top.
+    DeclareResumable,
     End(TurnEnd),
 }
 

@@ -295,11 +295,15 @@ impl Incoming {
     /// Says that this turn is safe to run again from the top, and waits until that is on disk.
     /// [`Agent::is_resumable`](super::Agent::is_resumable) says so of every turn.
     pub async fn declare_resumable(&self) -> Result<(), Stopped> {
-        if self.attempt.turn.writer.read(|it| it.losses.is_resumable) {
+        if self.is_resumable() {
             return Ok(());
         }
         self.attempt.write(Input::Record, Staged { is_resumable: true, ..Staged::default() })?;
         self.attempt.flush().await
+    }
+
+    pub(crate) fn is_resumable(&self) -> bool {
+        self.attempt.turn.writer.read(|it| it.losses.is_resumable)
     }
 
     /// Names the step whose error is the cause, if the task fails. 0 says that no step's is.
