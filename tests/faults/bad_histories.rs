@@ -1,4 +1,4 @@
-//! The checker passes a small good history and a good tree, and names each way of spoiling them.
+//! The checker passes a small good history, a good tree and good steps, and names each way of spoiling them.
 
 use std::time::Duration;
 
@@ -6,6 +6,7 @@ use a2ad::proto::TaskState::{self, *};
 
 use crate::checker::check;
 use crate::history::{Call, End, Event, Op, Owed, Sent, Status, Story, View};
+use crate::steps::{self, Entry, Fact, Run};
 use crate::trees::plan::{Awaited, Child, Plan};
 use crate::trees::{self, Checkpoint, Node, ParentTurn};
 
@@ -53,7 +54,8 @@ fn good() -> Story {
         (call.began, call.ended) = (at, at);
     }
     let (ending, webhook) = (Completed, Owed::All);
-    let messages = vec![Sent { id: "m".into(), was_acknowledged: true, copies: 1, runs: Some(1) }];
+    let sent = Sent { was_acknowledged: true, copies: 1, runs: Some(1), ..Sent::default() };
+    let messages = vec![sent];
     Story {
         ending,
         output: None,
@@ -219,6 +221,72 @@ fn each_bad_tree_is_named() {
         let mut tree = good_tree();
         spoil(&mut tree);
         let found = trees::checker::check(&tree);
+        assert!(found.iter().any(|(how, _)| *how == name), "{name} is not among {found:?}");
+    }
+}
+
+fn tried(key: &str, outcome: Result<&str, &str>) -> Fact {
+    Fact::Tried { key: key.into(), outcome: outcome.map(Into::into).map_err(Into::into) }
+}
+
+fn entry(call: usize, attempt: u32, fact: Fact) -> Entry {
+    Entry { call, run: Run { wakes: 0, attempt }, fact, ..Entry::default() }
+}
+
+const REPLAY: usize = 3;
+const SECOND_TRY: usize = 4;
+
+/// A crash falls inside a message's second step, whose next try fails. An answer then takes a step.
+fn good_steps() -> Vec<Sent> {
+    let first = vec![
+        entry(0, 1, tried("k0", Ok("a"))),
+        entry(0, 1, Fact::Recorded(Ok("a".into()))),
+        entry(1, 1, tried("k1", Ok("b"))),
+        entry(0, 2, Fact::Replayed(Ok("a".into()))),
+        entry(1, 2, tried("k1", Err("c"))),
+        entry(1, 2, Fact::Recorded(Err("c".into()))),
+    ];
+    let answer = vec![entry(0, 1, tried("k2", Ok("d")))];
+    let sent = |(id, steps): (&str, _)| Sent { id: id.into(), steps, ..Sent::default() };
+    [("m", first), ("n", answer)].map(sent).into()
+}
+
+#[test]
+fn good_steps_pass_with_a_frozen_workers_late_try_and_with_all_attempts_used() {
+    let mut messages = good_steps();
+    messages[0].steps.push(entry(1, 1, tried("k1", Ok("e"))));
+    messages[1].failed_after = Some(5);
+    assert!(steps::checker::check(&messages).is_empty());
+}
+
+#[test]
+fn a_message_with_steps_may_run_twice_with_default_settings() {
+    let mut story = good();
+    story.messages[0].runs = Some(2);
+    story.messages[0].steps = good_steps().remove(0).steps;
+    assert_eq!(check(&story), []);
+}
+
+#[test]
+fn each_bad_step_is_named() {
+    type Spoil = fn(&mut Vec<Sent>);
+    #[rustfmt::skip]
+    let cases: [(&str, Spoil); _] = [
+        ("a finished step ran again", |it| it[0].steps[REPLAY].fact = tried("k0", Ok("e"))),
+        ("a finished step ran again", |it| it[0].steps.push(entry(1, 2, tried("k1", Ok("e"))))),
+        ("a call was given another's outcome", |it| it[0].steps[REPLAY].fact = Fact::Replayed(Ok("b".into()))),
+        ("a call was given another's outcome", |it| it[0].steps[REPLAY].fact = Fact::Replayed(Err("a".into()))),
+        ("a call was given another's outcome", |it| it[1].steps[0].fact = Fact::Replayed(Ok("a".into()))),
+        ("a step's outcome changed", |it| it[0].steps.push(entry(1, 3, Fact::Replayed(Ok("b".into()))))),
+        ("a step's idempotency key changed", |it| it[0].steps[SECOND_TRY].fact = tried("k3", Err("c"))),
+        ("two steps share an idempotency key", |it| it[0].steps.push(entry(2, 2, tried("k0", Ok("e"))))),
+        ("two steps share an idempotency key", |it| it[1].steps[0].fact = tried("k0", Ok("d"))),
+        ("a turn that had begun a step was failed by one crash", |it| it[1].failed_after = Some(1)),
+    ];
+    for (name, spoil) in cases {
+        let mut messages = good_steps();
+        spoil(&mut messages);
+        let found = steps::checker::check(&messages);
         assert!(found.iter().any(|(how, _)| *how == name), "{name} is not among {found:?}");
     }
 }

@@ -86,7 +86,8 @@ impl Checker<'_> {
             let is_kept = message.copies > 0 || !message.was_acknowledged;
             self.require(is_kept, 12, "an acknowledged message is gone");
             let Some(runs) = message.runs else { continue };
-            self.require(runs <= 1 || *reruns, 12, "a message was run twice");
+            let may_run_again = *reruns || !message.steps.is_empty();
+            self.require(runs <= 1 || may_run_again, 12, "a message was run twice");
             let is_excused = !message.was_acknowledged || stored.as_ref().is_some_and(was_stopped);
             self.require(runs > 0 || is_excused, 12, "an acknowledged message was never run");
         }

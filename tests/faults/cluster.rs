@@ -49,7 +49,7 @@ pub enum Agent {
     Demo,
     /// Workers that also play parents, with reruns on.
     Workers,
-    /// Workers under the default settings, where a turn that is cut short fails.
+    /// Workers under the default settings, where a turn that is cut short fails unless it has begun a step.
     Defaults,
 }
 

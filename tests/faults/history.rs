@@ -5,6 +5,7 @@ use std::time::Duration;
 use a2ad::proto::stream_response::Payload;
 use a2ad::proto::{Role, Task, TaskState, TaskStatus};
 
+use crate::steps::Entry;
 use crate::support::{output, said};
 
 /// The answer after which a worker asks a second question.
@@ -17,7 +18,7 @@ pub struct Story {
     pub ending: TaskState,
     /// The output that it has by then; `None` if it echoes the answer to its question.
     pub output: Option<String>,
-    /// Whether the server may run a turn again, and so never fails one for a fault.
+    /// Whether the server may run any turn again, and so never fails one for a fault.
     pub reruns: bool,
     /// The opening message, and then the answers.
     pub messages: Vec<Sent>,
@@ -39,6 +40,10 @@ pub struct Sent {
     pub copies: usize,
     /// How often a worker was given it. This is unknown for the demo agent.
     pub runs: Option<usize>,
+    /// What workers saw of its steps.
+    pub steps: Vec<Entry>,
+    /// How many attempts its turn had used, if a fault then failed the task.
+    pub failed_after: Option<u32>,
 }
 
 /// The events that a story's webhook must get.

@@ -21,6 +21,7 @@ mod postgres;
 mod races;
 mod run;
 mod standby;
+mod steps;
 mod trees;
 mod webhooks;
 mod workers;

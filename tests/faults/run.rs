@@ -20,7 +20,8 @@ use crate::history::{Call, End, Op, Story};
 use crate::nemesis::{Nemesis, faults_per_round};
 use crate::player::Player;
 use crate::postgres;
-use crate::trees::{self, Census};
+use crate::steps;
+use crate::trees::{self, Census, Node};
 use crate::webhooks::Webhooks;
 
 /// About how long a round's faults take. Its tasks are spread over that time.
@@ -113,8 +114,21 @@ async fn load(
 }
 
 async fn has_met_every_case(cluster: &Cluster) -> bool {
-    cluster.agent != Agent::Workers
-        || trees::cases(&trees::read(cluster).await.nodes).iter().all(|(_, count)| *count > 0)
+    let has_trees = cluster.agent == Agent::Workers;
+    let nodes = if has_trees { trees::read(cluster).await.nodes } else { Vec::new() };
+    cases(cluster, &nodes).iter().all(|(_, count)| *count > 0)
+}
+
+/// The cases that this run must meet, and how often it has met each.
+fn cases(cluster: &Cluster, nodes: &[Node]) -> Vec<(&'static str, usize)> {
+    let mut cases = Vec::new();
+    if cluster.agent == Agent::Workers {
+        cases.extend(trees::cases(nodes));
+    }
+    if cluster.agent.has_workers() {
+        cases.extend(steps::cases(cluster.journal.steps.lock().values()));
+    }
+    cases
 }
 
 /// Whatever is read after this comes from the disk.
@@ -132,11 +146,13 @@ async fn crash_everything(cluster: &Cluster) {
 
 async fn judge(cluster: &Cluster, mut stories: Vec<Story>, faults: usize) {
     let log = cluster.log();
-    let Census { nodes, roots, copies } = trees::read(cluster).await;
+    let Census { nodes, roots, copies, failed_after } = trees::read(cluster).await;
     for message in stories.iter_mut().flat_map(|story| &mut story.messages) {
         message.copies = copies.get(&message.id).copied().unwrap_or_default();
         let runs = cluster.journal.runs.lock().get(&message.id).copied().unwrap_or_default();
         message.runs = cluster.agent.has_workers().then_some(runs);
+        message.steps = cluster.journal.steps.lock().get(&message.id).cloned().unwrap_or_default();
+        message.failed_after = failed_after.get(&message.id).copied();
     }
     let children = nodes.iter().filter(|it| it.parent.is_some()).count();
     let calls = || stories.iter().flat_map(|story| &story.calls);
@@ -178,7 +194,7 @@ async fn judge(cluster: &Cluster, mut stories: Vec<Story>, faults: usize) {
         ("workers lost", log.matches("a worker is lost").count()),
         ("database answers lost", links.map(|link| link.lost_answers()).sum()),
     ];
-    let cases = if cluster.agent == Agent::Workers { trees::cases(&nodes) } else { Vec::new() };
+    let cases = cases(cluster, &nodes);
     figures.iter().chain(&cases).for_each(|(what, count)| println!("{count:>9} {what}"));
 
     let mut violations = BTreeMap::new();
@@ -190,6 +206,9 @@ async fn judge(cluster: &Cluster, mut stories: Vec<Story>, faults: usize) {
     }
     for (how, node) in trees::checker::check(&nodes) {
         note((11, how), node);
+    }
+    for (how, message) in steps::checker::check(stories.iter().flat_map(|story| &story.messages)) {
+        note((13, how), message);
     }
     for ((promise, how), (count, case)) in &violations {
         println!("promise {promise} is broken in {count} cases: {how}. One of them:\n{case}\n");

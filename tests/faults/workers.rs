@@ -1,4 +1,4 @@
-//! Workers that behave as the demo agent does or play parents, and that can be killed or frozen.
+//! Workers that behave as the demo agent does, play parents or take steps, and that can be killed or frozen.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,8 +12,12 @@ use tokio_util::task::AbortOnDropHandle;
 use tonic::transport::Channel;
 
 use crate::history::AGAIN;
+use crate::steps::plan::StepPlan;
+use crate::steps::turn::StepTurn;
 use crate::support::output;
-use crate::support::worker::protocol::{Answer, FromWorker, Hello, Report, SettledChild, Turn};
+use crate::support::worker::protocol::{
+    Answer, FromWorker, Hello, Report, SettledChild, StepReply, Turn,
+};
 use crate::support::worker::{Order, Worker, chunk, event, finished};
 use crate::trees::plan::Plan;
 use crate::trees::{Journal, parent};
@@ -66,12 +70,13 @@ async fn work(mut worker: Worker, health: &mut watch::Receiver<Health>, journal:
                 Order::Stop(stop) => drop(turns.remove(&stop.turn)),
                 Order::End(_) => return,
                 order @ (Order::Answer(Answer { turn, .. })
-                | Order::SettledChild(SettledChild { turn, .. })) => {
+                | Order::SettledChild(SettledChild { turn, .. })
+                | Order::StepReply(StepReply { turn, .. })) => {
                     if let Some((to_turn, _)) = turns.get(&turn) {
                         drop(to_turn.send(order));
                     }
                 }
-                Order::Abandoned(_) | Order::StepReply(_) => {}
+                Order::Abandoned(_) => {}
             },
         }
     }
@@ -96,6 +101,16 @@ async fn play(
     if let Some(plan) = Plan::parse(&text) {
         return parent::play(plan, &turn, report, inbox, &journal).await;
     }
+    let opening = task.history.first().unwrap_or(&message).text();
+    if let Some(plan) = StepPlan::parse(&opening) {
+        let steps = StepTurn { turn: &turn, report: &report, inbox, journal: &journal };
+        if steps.play(&plan).await.is_break() {
+            return;
+        }
+        if plan.asks && !is_answer {
+            return status(TaskState::InputRequired);
+        }
+    }
     let pause = |millis: &str| sleep(Duration::from_millis(millis.parse().unwrap()));
     match text.split(' ').collect::<Vec<_>>()[..] {
         [AGAIN] => return status(TaskState::InputRequired),
@@ -111,6 +126,7 @@ async fn play(
             status(TaskState::Working);
             pause(millis).await;
         }
+        ["steps", ..] => {}
         ["ask"] => return status(TaskState::InputRequired),
         ["auth"] => status(TaskState::AuthRequired),
         ["fail"] => return status(TaskState::Failed),

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep};
 use crate::cluster::Agent;
 use crate::history::{AGAIN, Call, End, Event, Op, Owed, Story};
 use crate::run::World;
+use crate::steps::plan::StepPlan;
 use crate::trees::parent::SUMMARY;
 use crate::trees::plan::Plan;
 
@@ -50,6 +51,10 @@ impl Player {
             45..47 => ("reject".into(), TaskState::Rejected, nothing, 0),
             47..62 if world.cluster.agent == Agent::Workers => {
                 (Plan::random(&mut random, 2).text(), done, Some(SUMMARY.into()), chunks * pause)
+            }
+            62..77 if world.cluster.agent.has_workers() => {
+                let plan = StepPlan::random(&mut random);
+                (plan.text(), done, nothing.filter(|_| !plan.asks), chunks * pause)
             }
             _ => (format!("echo {number}"), done, Some(format!("echo {number}")), 0),
         };

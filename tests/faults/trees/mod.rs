@@ -7,7 +7,7 @@ pub mod plan;
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use a2ad::proto::{ListTasksResponse, Task, TaskState};
+use a2ad::proto::{ListTasksResponse, Role, Task, TaskState};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
@@ -15,7 +15,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Agent, Cluster};
 use crate::history::View;
-use crate::support::eventually;
+use crate::steps::Entry;
+use crate::support::{eventually, said};
 use plan::{DEMO, Plan};
 
 /// Several times what a cancel needs to reach the bottom of a tree if each level's first try is lost.
@@ -28,6 +29,8 @@ pub struct Journal {
     pub parents: Mutex<HashMap<String, Vec<ParentTurn>>>,
     /// How often a worker was given each message, by its id.
     pub runs: Mutex<HashMap<String, usize>>,
+    /// What happened to the steps of each message, by its id.
+    pub steps: Mutex<HashMap<String, Vec<Entry>>>,
 }
 
 /// One attempt at one turn, as the parent found it. All times are those of [`now`].
@@ -113,6 +116,8 @@ pub struct Census {
     pub roots: usize,
     /// How often each message is in the histories of all tasks, by its id.
     pub copies: HashMap<String, usize>,
+    /// How many attempts were used by each turn that a fault failed, by its message's id.
+    pub failed_after: HashMap<String, u32>,
 }
 
 /// Lists the whole store, since a doubled task may be one that no client or parent knows.
@@ -127,6 +132,7 @@ pub async fn read(cluster: &Cluster) -> Census {
                 for message in &task.history {
                     *census.copies.entry(message.message_id.clone()).or_default() += 1;
                 }
+                census.failed_after.extend(failed_turn(&task, &cluster.journal));
                 let node = node(task, &cluster.journal);
                 census.roots += usize::from(node.parent.is_none());
                 if node.parent.is_some() || Plan::parse(&node.text).is_some() {
@@ -136,6 +142,18 @@ pub async fn read(cluster: &Cluster) -> Census {
         }
     }
     census
+}
+
+/// The last message of a task that a fault has failed, and how many attempts its turn had. A lost
+/// worker's status does not say that, so the last attempt that took a step stands in.
+fn failed_turn(task: &Task, journal: &Journal) -> Option<(String, u32)> {
+    if !View::from(task.clone()).was_cut_short {
+        return None;
+    }
+    let id = &task.history.iter().rfind(|it| it.role() == Role::User).unwrap().message_id;
+    let stated = || said(task).rsplit_once('(')?.1.split_once(" of ")?.0.parse().ok();
+    let seen = || Some(journal.steps.lock().get(id)?.iter().map(|it| it.run).max()?.attempt);
+    Some((id.clone(), stated().or_else(seen)?))
 }
 
 /// The cases that a run with workers must meet, and how often it has met each.
