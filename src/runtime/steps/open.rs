@@ -10,6 +10,7 @@ use super::claim::Ticket;
 use super::running::{RunningTry, TryEnd};
 use crate::basics::backoff::Backoff;
 use crate::basics::budget::Reservation;
+use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::Error;
 use crate::runtime::attempt::Attempt;
 use crate::runtime::{Staged, Stopped, clock};
@@ -50,10 +51,11 @@ impl Attempt {
     /// Opens a call. Equal calls get their steps in the order in which this is called for them.
     pub(in crate::runtime) async fn open_step(
         self: &Arc<Self>,
-        call: StepCall,
+        mut call: StepCall,
     ) -> Result<OpenStep, Stopped> {
         let checked = call.check().and_then(|()| self.turn.replica().limits.check(&call.limit));
         checked.map_err(|error| self.refuse_step(&call, error))?;
+        compute_if(call.arguments.len() > HEAVY_BYTES, || call.identify(&self.task_id)).await;
         let mut state = self.steps_with_room().await?.state.lock();
         if call.parent != 0 && state.ledger.get(call.parent).is_none() {
             return Err(self.refuse_step(&call, Error::invalid("parent", "names no step")));

@@ -19,6 +19,8 @@ const MOST_HINTS: usize = 32;
 pub(crate) struct StepCall {
     pub(crate) name: String,
     pub(crate) key: String,
+    /// The text that tells the call apart, until [`identify`](Self::identify) makes the fingerprint of it.
+    pub(crate) arguments: String,
     pub(crate) fingerprint: Vec<u8>,
     pub(crate) hints: Vec<u64>,
     pub(crate) input: String,
@@ -61,11 +63,16 @@ pub(crate) enum TryOutcome {
 impl StepCall {
     /// A call that is told from others of its name by its `key`, or if that is empty by its `arguments`.
     pub(crate) fn new(name: String, key: String, arguments: &str, input: &str) -> Self {
-        let fingerprint = match key.as_str() {
-            "" => hash(&[b"arguments", arguments.as_bytes()]),
-            key => hash(&[b"key", key.as_bytes()]),
-        };
-        Self { name, key, fingerprint: fingerprint.into(), input: cut(input), ..Self::default() }
+        Self { name, key, arguments: arguments.into(), input: cut(input), ..Self::default() }
+    }
+
+    /// Makes the fingerprint. The task's own id is left out of it, since a retry has another.
+    pub(crate) fn identify(&mut self, task_id: &str) {
+        let arguments = std::mem::take(&mut self.arguments);
+        let (kind, text) =
+            if self.key.is_empty() { ("arguments", &arguments) } else { ("key", &self.key) };
+        let pieces = [kind].into_iter().chain(text.split(task_id));
+        self.fingerprint = hash(&Vec::from_iter(pieces.map(str::as_bytes))).into();
     }
 
     /// Stands for usage that is reported outside any step. It equals another only in the same `wake`.

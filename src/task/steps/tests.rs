@@ -1,7 +1,13 @@
 use super::*;
 
 fn call(name: &str, arguments: &str) -> StepCall {
-    StepCall::new(name.into(), String::new(), arguments, arguments)
+    keyed_call(name, "", arguments, "task-1")
+}
+
+fn keyed_call(name: &str, key: &str, arguments: &str, task_id: &str) -> StepCall {
+    let mut call = StepCall::new(name.into(), key.into(), arguments, arguments);
+    call.identify(task_id);
+    call
 }
 
 fn hinted(hints: &[&str]) -> StepCall {
@@ -47,7 +53,7 @@ fn other_arguments_are_in_doubt_until_the_steps_of_that_name_are_claimed() {
 
 #[test]
 fn a_key_replaces_the_arguments_and_leaves_no_doubt() {
-    let keyed = |key: &str, arguments| StepCall::new("charge".into(), key.into(), arguments, "");
+    let keyed = |key: &str, arguments| keyed_call("charge", key, arguments, "task-1");
     let ledger = after(&[keyed("a", "noon")], StepStatus::Done);
     assert_eq!(ledger.find(&keyed("a", "night")), Match::Same(1));
     assert_eq!(ledger.find(&keyed("b", "noon")), Match::New);
@@ -88,4 +94,14 @@ fn a_step_inside_another_is_found_only_there_and_again_in_its_next_try() {
     assert_eq!(ledger.find(&inner), Match::New);
     ledger.release_children(7);
     assert_eq!(ledger.find(&inner), Match::Same(1));
+}
+
+#[test]
+fn a_retry_finds_a_step_whose_key_or_arguments_hold_the_id_of_its_task() {
+    let calls = |id: &str| {
+        let text = format!("{id}/charge");
+        [keyed_call("charge", "", &text, id), keyed_call("charge", &text, "", id)]
+    };
+    let ledger = after(&calls("task-1"), StepStatus::Done);
+    assert_eq!(calls("task-2").map(|call| ledger.find(&call)), [Match::Same(1), Match::Same(2)]);
 }
