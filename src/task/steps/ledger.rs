@@ -99,7 +99,9 @@ impl Ledger {
         if let Some(number) = self.guessed.members(equals).find(has_hints) {
             return Match::Taken(number);
         }
-        if let Some(number) = self.unclaimed.members(equals).next() {
+        // One hint that has drifted must not undo the others. Earlier hints count for more.
+        let misses = |number: &u32| self.get(*number).map(|it| it.missed_hints(&call.hints));
+        if let Some(number) = self.unclaimed.members(equals).min_by_key(misses) {
             return Match::Likely(number);
         }
         if !call.key.is_empty() || call.is_only_usage {

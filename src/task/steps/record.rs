@@ -154,6 +154,13 @@ impl StepHeader {
         }
     }
 
+    /// Has a bit for each hint that differs from the call's, with the highest for the first.
+    pub(super) fn missed_hints(&self, hints: &[u64]) -> u64 {
+        let pairs = self.hints.iter().zip(hints).zip((0..64).rev());
+        let missed = pairs.filter(|((own, other), _)| **own != 0 && own != other);
+        missed.map(|(_, bit)| 1_u64 << bit).sum()
+    }
+
     pub(super) fn has_hints(&self, hints: &[u64]) -> bool {
         self.hints.len() == hints.len()
             && self.hints.iter().zip(hints).all(|(own, other)| *own == 0 || own == other)

@@ -75,6 +75,13 @@ fn hints_choose_among_equals_and_expose_a_wrong_guess() {
 }
 
 #[test]
+fn the_other_hints_still_choose_when_one_has_drifted() {
+    let mut ledger = after(&[hinted(&["old", "a"]), hinted(&["old", "b"])], StepStatus::Done);
+    let found = ["b", "a"].map(|hint| take(&mut ledger, &hinted(&["new", hint])));
+    assert_eq!(found, [Match::Likely(2), Match::Likely(1)]);
+}
+
+#[test]
 fn a_hint_that_the_call_changed_is_ignored() {
     let mut header = hinted(&["a", "empty"]).header("k".into());
     header.forget_changed_hints(&hinted(&["a", "full"]).hints);
