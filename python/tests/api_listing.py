@@ -21,7 +21,9 @@ def list_class(path, cls):
     if fields and all(is_public(field.name) for field in fields):
         yield f"def {path}{signature_of(cls.__init__)}"
     field_types = {field.name: field.type for field in fields}
-    for name in sorted(filter(is_public, {*dir(cls), *field_types})):
+    # What an exception inherits differs between versions of Python.
+    inherited = set(dir(Exception)) if issubclass(cls, Exception) else set()
+    for name in sorted(filter(is_public, {*dir(cls), *field_types} - inherited)):
         if name in field_types:
             yield f"field {path}.{name}: {type_text(field_types[name])}"
         else:

@@ -1,7 +1,9 @@
 import sys
+from functools import partial
 
 import pytest
 
+from hosts import InProcess, OnServer
 from support import AGENTS, KEYS, Process, Server, command
 
 
@@ -46,3 +48,10 @@ def worker(processes, tmp_path):
         return process
 
     return start
+
+
+@pytest.fixture(params=["server", "testing"])
+def host(request, serve, tmp_path, monkeypatch, caplog):
+    """Starts one of the agents in a file, on the server or in `a2ad.testing`. The two must behave alike."""
+    monkeypatch.chdir(tmp_path)
+    return partial(OnServer, serve, tmp_path) if request.param == "server" else partial(InProcess, caplog)

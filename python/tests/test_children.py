@@ -31,22 +31,16 @@ def family(serve, tmp_path):
     return start
 
 
-@pytest.fixture(params=["server", "testing"])
-def converse(request, family):
+@pytest.fixture
+def converse(host):
     """Sends a message and then each answer, and returns the task after each."""
 
-    def on_server(first, *answers, agent="agent"):
-        server = family(agent, slots=1)
-        tasks = [server.send(first)]
-        return tasks + [server.send(answer, taskId=tasks[0]["id"]) for answer in answers]
+    def send_all(first, *answers, agent="agent"):
+        family = host("family.py", agent, slots=1)
+        tasks = [family.send(first)]
+        return tasks + [family.send(answer, answering=tasks[0]) for answer in answers]
 
-    def in_process(*messages, agent="agent"):
-        results = [None]
-        for message in messages:
-            results.append(send(FAMILY[agent], message, after=results[-1], agents={"self": FAMILY[agent]}))
-        return [result.task for result in results[1:]]
-
-    return on_server if request.param == "server" else in_process
+    return send_all
 
 
 def child_of(server, task, key):
@@ -217,9 +211,10 @@ def test_a_result_can_be_answered_in_two_ways():
         (lambda turn: turn.call("a", "self", {"city": "Oslo"}), "a dict with parts"),
         (lambda turn: turn.call("a", "self", "x" * (17 << 20)), "a call has"),
         (lambda turn: turn.await_child("a"), "no call has that key"),
+        (lambda turn: turn.call("a", "self", "stall") or turn.retry_child("a"), "cannot be retried"),
         (lambda turn: turn.call("a", "self", "curious") or turn.wait(children="all"), "wait for ever"),
         (lambda turn: turn.call("a", "self", "tree 8") or turn.wait(children="all"), "8 levels"),
-        (lambda turn: turn.state.update(a={1}) or turn.ask("?"), r"turn.state\['a'\] has the type set"),
+        (lambda turn: turn.state.update(a=object()) or turn.ask("?"), r"turn.state\['a'\] has the type object"),
     ],
 )
 def test_a_mistake_says_what_to_do(mistake, advice):

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from support import command, output, state, text, wait_for
+from support import command, output, text, wait_for
 
 
 def effects(folder):
@@ -11,7 +11,7 @@ def effects(folder):
 
 
 def test_steps_are_not_repeated_after_the_worker_is_killed(serve, tmp_path):
-    server = serve("--worker", command(), "--max-attempts", "2")
+    server = serve("--worker", command())
     first = int(text(server.send("pid")))
     task_id = server.start("order go")
     wait_for(lambda: output(server.task(task_id)))
@@ -26,7 +26,7 @@ def test_steps_are_not_repeated_after_the_worker_is_killed(serve, tmp_path):
 
 
 def test_each_turn_has_its_own_steps_and_output_even_across_a_killed_server(serve, tmp_path):
-    flags = ("--worker", command(), "--max-attempts", "2")
+    flags = ("--worker", command())
     server = serve(*flags)
     task_id = server.send("order . ask", messageId="same")["id"]
     server.start("order go", taskId=task_id, messageId="same")
@@ -55,11 +55,6 @@ def test_memory_outlives_a_killed_server_and_belongs_to_one_caller_and_context(s
     assert text(server.send("count", contextId="c")) == "3"
     assert text(server.send("count", contextId="d")) == "1"
     assert text(server.send("count", contextId="c", caller="bob")) == "1"
-
-
-def test_a_turn_that_raises_saves_no_memory(server):
-    assert state(server.send("crash raise", contextId="c")) == "FAILED"
-    assert text(server.send("count", contextId="c")) == "1"
 
 
 def test_the_last_turn_to_end_wins_the_memory_unless_it_left_it_alone(server, tmp_path):

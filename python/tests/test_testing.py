@@ -5,8 +5,9 @@ import contextlib
 import inspect
 import time
 
+import a2ad
 import pytest
-from a2ad._steps import take_name
+from a2ad._names import take_name
 from a2ad.testing import send
 
 
@@ -78,7 +79,7 @@ def test_repeating_a_name_takes_linear_time():
     assert names[:4] + names[-1:] == ["a#3", "a", "a#2", "a#4", "a#20001"]
 
 
-def test_a_repeated_step_that_raised_gives_its_key_back():
+def test_a_step_that_raised_has_no_key_among_the_results():
     def divide(turn):
         for divisor in (0, 1, 0, 2, 0, 0, 3):
             with contextlib.suppress(ZeroDivisionError):
@@ -171,3 +172,50 @@ def test_a_write_may_be_as_large_as_on_the_server():
     assert len(send(lambda turn: turn.write("x" * (5 << 20)), "hi").text) == 5 << 20
     with pytest.raises(ValueError, match="the server takes 16777216"):
         send(lambda turn: turn.write("x" * (16 << 20)), "hi")
+
+
+@pytest.mark.parametrize(
+    ("options", "runs"),
+    [({"crash_after": "charge"}, 3), ({"crash_after": 3}, 2), ({"crash_after_every_step": True}, 4)],
+)
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_a_crash_after_a_step_repeats_only_what_is_outside_steps(options, runs, is_plain):
+    calls = []
+    steps = [("charge", "red"), ("charge", "blue"), ("ship", "box")]
+
+    def plain(turn):
+        calls.append("top")
+        for name, what in steps:
+            turn.step(name, calls.append, what)
+        return str(turn.attempt)
+
+    async def coroutine(turn):
+        calls.append("top")
+        for name, what in steps:
+            await turn.step(name, calls.append, what)
+        return str(turn.attempt)
+
+    result = send(plain if is_plain else coroutine, "hi", **options)
+    assert (result.text, list(result.steps)) == (str(runs), ["charge", "charge#2", "ship"])
+    assert sorted(calls) == ["blue", "box", "red"] + ["top"] * runs
+
+
+def test_a_crash_that_never_comes_is_an_error():
+    with pytest.raises(RuntimeError, match="no such step"):
+        send(lambda turn: turn.step("charge", str), "hi", crash_after="chrage")
+
+
+def test_a_step_in_doubt_is_raised_in_the_test():
+    with pytest.raises(RuntimeError, match="cannot be told from step 1"):
+        send(lambda turn: turn.step("charge", str, turn.attempt), "hi", crash_after=1)
+
+
+def test_pauses_are_skipped_and_any_limit_is_accepted():
+    def flaky():
+        return 1 / (a2ad.current_step().attempt // 4)
+
+    def agent(turn):
+        turn.step(a2ad.Step("model", attempts=4, backoff=3600, max_backoff=3600, limit="any"), flaky)
+        return str(turn.now() - time.time())
+
+    assert 2 * 3600 <= float(send(agent, "hi").text) <= 4 * 3600

@@ -39,8 +39,8 @@ def test_a_turn_sees_the_request_as_plain_values(server):
     }
 
 
-def test_text_files_data_progress_and_metadata_reach_the_task(server):
-    task = server.send("produce")
+def test_text_files_data_progress_and_metadata_reach_the_task(host):
+    task = host("scripted.py").send("produce")
     assert (state(task), task["metadata"], text(task["history"][1])) == ("COMPLETED", {"cost": 2}, "busy")
     assert [(artifact["name"], *artifact["parts"]) for artifact in task["artifacts"]] == [
         ("output", {"text": "ab"}),
@@ -57,14 +57,18 @@ def test_a_stream_carries_each_chunk_and_closes_the_artifact(server):
     assert chunks == [("x", None, None), ("x", True, None), ("", True, True)]
 
 
-def test_each_outcome_ends_the_turn_in_its_own_way(server):
+def test_each_outcome_ends_the_turn_in_its_own_way(host):
+    agent = host("scripted.py")
     states = {"ask": "INPUT_REQUIRED", "require_auth": "AUTH_REQUIRED", "fail": "FAILED", "reject": "REJECTED"}
     for how, wanted in states.items():
-        task = server.send(f"end {how}")
+        task = agent.send(f"end {how}")
         assert (state(task), said(task)) == (wanted, "because")
-    assert state(server.send("end silently")) == "COMPLETED"
+    assert state(agent.send("end silently")) == "COMPLETED"
+    assert text(agent.send("end reply")) == "because"
+
+
+def test_a_turn_may_give_up_or_be_unavailable(server):
     assert state(server.send("end cut_short")) == "FAILED"
-    assert text(server.send("end reply")) == "because"
     assert server.send("end unavailable")["status"] == "UNAVAILABLE"
 
 
@@ -96,6 +100,13 @@ def test_an_agent_that_raises_fails_only_its_task_and_logs_why(server, how, logg
     assert text(server.send("pid")) == before
 
 
+@pytest.mark.parametrize("how", ["raise", "return", "unreturned", "unawaited", "step"])
+def test_a_turn_that_raises_saves_no_memory(host, how):
+    agent = host("scripted.py")
+    assert state(agent.send(f"crash {how}")) == "FAILED"
+    assert text(agent.send("count")) == "1"
+
+
 def test_a_local_workers_traceback_is_logged_once(server):
     server.send("crash raise")
     cancel_a_running_turn(server)
@@ -110,10 +121,10 @@ def test_artifacts_are_found_by_name_in_the_context(server):
     assert server.send("named dot.png")["parts"][0]["data"] == []
 
 
-def test_steps_do_not_count_toward_the_tasks_size(serve):
+def test_a_messages_steps_may_be_as_large_as_a_task(serve):
     server = serve("--worker", command(), "--max-task-size", "64KiB")
-    assert state(server.send("hoard 20")) == "COMPLETED"
-    assert state(server.send("flood 20 10000")) == "FAILED"
+    assert state(server.send("hoard 5")) == "COMPLETED"
+    assert state(server.send("hoard 20")) == state(server.send("flood 20 10000")) == "FAILED"
 
 
 def test_oversized_output_fails_only_its_turn(serve, tmp_path):
@@ -174,5 +185,5 @@ def test_a_turns_clock_is_the_real_one(server):
     assert began + 0.2 <= float(said(server.send("nap 0.2"))) <= time.time()
 
 
-def test_one_write_may_have_several_mebibytes(server):
-    assert output(server.send(f"flood 1 {5 << 20}")) == ["x" * (5 << 20)]
+def test_one_write_may_have_several_mebibytes(host):
+    assert output(host("scripted.py").send(f"flood 1 {5 << 20}")) == ["x" * (5 << 20)]

@@ -1,8 +1,6 @@
 """A value reads back as it was written, or is refused with its name."""
 
-import contextvars
 import enum
-import json
 import re
 import runpy
 from collections import Counter, defaultdict, namedtuple
@@ -12,7 +10,7 @@ from a2ad._checkpoint import Checkpoint
 from a2ad._private_json import decode, encode
 from a2ad.testing import send
 
-from support import AGENTS, command, output, state, text
+from support import AGENTS, output, state, text
 
 VALUES = runpy.run_path(str(AGENTS / "values.py"))
 EMOJI = "\U0001f600"
@@ -22,25 +20,9 @@ class Colour(str, enum.Enum):
     RED = "red"
 
 
-@pytest.fixture(params=["server", "testing"])
-def ask(request, serve, tmp_path):
-    """Sends each message in one context, and returns the task or the reply."""
-    if request.param == "server":
-        settings = f"worker = {json.dumps(command('values.py'))}\n"
-        (tmp_path / "a2ad.toml").write_text(f'{settings}calls = ["self"]\n[agents.self]\n{settings}')
-        server = serve("--config", "a2ad.toml")
-        return lambda words, *parts: server.send(words, parts=parts, contextId="c")
-
-    context = contextvars.Context()
-    context.run(VALUES["set_up_context"])
-    results = [None]
-
-    def in_process(words, *parts):
-        message = {"parts": [{"text": words}, *parts]}
-        results.append(context.run(send, VALUES["agent"], message, after=results[-1], agents={"self": VALUES["agent"]}))
-        return results[-1].task or results[-1].message
-
-    return in_process
+@pytest.fixture
+def ask(host):
+    return host("values.py").send
 
 
 def message_of(answer):
@@ -62,10 +44,12 @@ def test_a_change_of_order_alone_is_saved(ask):
 def test_a_checkpoint_of_plain_json_is_read_and_written_as_it_is():
     saved = '{"state":{"a":[1],"b":{"1":2.5}},"steps":{"charge":{"id":18446744073709551615},"charge#2":null},"turn":1}'
     checkpoint = Checkpoint(saved)
-    assert checkpoint.steps() == {"charge": {"id": 2**64 - 1}, "charge#2": None}
+    assert checkpoint.results([]) == {"charge": {"id": 2**64 - 1}, "charge#2": None}
     assert checkpoint.state() == {"a": [1], "b": {"1": 2.5}}
-    assert checkpoint.with_state(checkpoint.state()) == ""
-    assert checkpoint.set_steps(1, checkpoint.stored_steps(1)) == saved
+    assert checkpoint.updated(checkpoint.state(), 1) == ""
+    assert checkpoint.updated({"a": 2}, 1) == saved.replace('[1],"b":{"1":2.5}', "2")
+    assert list(checkpoint.results([("charge", "3")])) == ["charge", "charge#2", "charge#3"]
+    assert Checkpoint(checkpoint.updated(None, 2)).results([]) == {}
 
 
 def test_the_stored_forms_stay_as_they_are():
@@ -78,9 +62,7 @@ def test_the_stored_forms_stay_as_they_are():
     assert repr(decode(stored)) == repr(value)
 
 
-@pytest.mark.parametrize(
-    "value", [Counter("a"), defaultdict(int), namedtuple("Point", "x")(1), Colour.RED, {1}, b"", object()]
-)
+@pytest.mark.parametrize("value", [Counter("a"), defaultdict(int), namedtuple("Point", "x")(1), Colour.RED, object()])
 @pytest.mark.parametrize("place", ["memory", "state"])
 def test_a_value_that_would_come_back_as_another_is_refused_by_name(place, value):
     def agent(turn):

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from ._names import message_number, take_name, trying_name
 from ._schema import Proto
-from ._steps import message_number, take_name, trying_name
 from ._text import well_formed
 
 # The server refuses an id that is longer, or that holds a control character.

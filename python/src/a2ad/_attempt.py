@@ -1,22 +1,30 @@
 """One attempt at one turn, in the protocol's terms: the reports that it sends and the answers that it waits for."""
 
 import asyncio
+import builtins
+import itertools
 import logging
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ._schema import Proto, Report, field
+
+if TYPE_CHECKING:
+    from ._step_call import StepCall
 
 log = logging.getLogger("a2ad")
 
 _ERROR_CHARACTERS = 16_000
+# Python 3.10 has no groups of exceptions, and nothing is an instance of an empty tuple.
+GROUP: Any = getattr(builtins, "BaseExceptionGroup", ())
 
 
 class Sender(Protocol):
     """The way to the server, or to its stand-in in `a2ad.testing`."""
 
     size_limit: int
+    has_steps: bool
 
     def send(self, report: bytes) -> None: ...
 
@@ -31,6 +39,7 @@ class Attempt:
         self.pace = sender.pace
         self.now = sender.now
         self.size_limit = sender.size_limit
+        self.has_steps = sender.has_steps
         self.stop_reason: str | None = None
         # Once this is true, the server wants no more reports.
         self.over = False
@@ -40,6 +49,14 @@ class Attempt:
         self.count_thread: Callable[[Attempt, int], None] = lambda attempt, change: None
         # The error of the protocol that the client gets if the turn fails, as the fields of a `Refusal`.
         self.refusal: dict[str, Any] | None = None
+        # This fails the turn with an error that the agent cannot catch. Whoever runs the agent sets it.
+        self.break_off: Callable[[Attempt, BaseException], None] = lambda attempt, error: None
+        # The open calls to steps, by their ids.
+        self.step_calls: dict[int, StepCall] = {}
+        self.call_ids = itertools.count(1)
+        self.on_step_closed: Callable[[], object] = lambda: None
+        # The errors that steps have raised in the agent, by their ids, each with its step's number.
+        self.step_errors: dict[int, tuple[BaseException, int]] = {}
         self._sender = sender
         self._id_field: bytes = Report(turn=request.id).SerializeToString()
         self._queries: deque[asyncio.Future[Proto]] = deque()
@@ -70,12 +87,6 @@ class Attempt:
         self.check_size("turn.memory", len(memory.encode()), "drop or summarize its oldest entries")
         self.report(memory=memory)
 
-    async def save_checkpoint(self, checkpoint: str) -> None:
-        """Returns once the checkpoint is on the server's disk."""
-        self.check_size("the record of this turn's steps", len(checkpoint.encode()), "return less from each step")
-        self.report(checkpoint=checkpoint)
-        await self.query()
-
     async def query(self, **subject: Any) -> Proto:
         self.check_running()
         future = asyncio.get_running_loop().create_future()
@@ -104,6 +115,10 @@ class Attempt:
         if (futures := self._awaited_children.get(key)) and not (future := futures.popleft()).done():
             future.set_result(task)
 
+    def deliver_step_reply(self, reply: Proto) -> None:
+        if call := self.step_calls.get(reply.call):
+            call.deliver(reply)
+
     def end(self, **fields: Any) -> None:
         """Sends the last report, if there is one."""
         if fields:
@@ -112,9 +127,26 @@ class Attempt:
         for futures in (self._queries, *self._awaited_children.values()):
             while futures:
                 futures.popleft().cancel()
+        for call in list(self.step_calls.values()):
+            call.abandon()
+        self.step_errors.clear()
 
-    def fail(self, traceback: str) -> None:
-        self.end(error=traceback[-_ERROR_CHARACTERS:].encode(errors="backslashreplace").decode(), refusal=self.refusal)
+    def fail(self, traceback: str, error: BaseException | None = None) -> None:
+        text = traceback[-_ERROR_CHARACTERS:].encode(errors="backslashreplace").decode()
+        self.end(error=text, refusal=self.refusal, failed_step=self._failed_step(error))
+
+    def _failed_step(self, error: BaseException | None) -> int:
+        """Returns the number of the step that raised this error or the nearest of its causes, or 0."""
+        errors = deque([error])
+        seen = set()
+        while errors:
+            if (each := errors.popleft()) is None or id(each) in seen:
+                continue
+            if id(each) in self.step_errors:
+                return self.step_errors[id(each)][1]
+            seen.add(id(each))
+            errors += [each.__cause__, *(each.exceptions if isinstance(each, GROUP) else ()), each.__context__]
+        return 0
 
     def stop(self, reason: str) -> None:
         if not self.over:

@@ -1,6 +1,7 @@
 """What a turn reads and how it ends, which is the same for coroutines and for plain functions."""
 
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -14,12 +15,15 @@ from ._checkpoint import Checkpoint
 from ._children import Children, wait_report
 from ._events import message_of, status_update
 from ._files import Content, File, Upload, files_of
+from ._names import message_number
 from ._private_json import decode, encode, to_text
+from ._release_2 import OldResults
 from ._schema import JsonObject, to_plain
-from ._steps import Steps, message_number
+from ._steps import Steps, program_threads
 from ._text import TextStream, well_formed, with_well_formed_text
 
 _ALL_MESSAGES = (1 << 32) - 1
+_FIRST_STEP = threading.Lock()
 
 
 class Outcome:
@@ -46,6 +50,8 @@ class BaseTurn:
         self._uploads: set[Upload] = set()
         self._made_outcome = False
         self._made_wait = False
+        self._used_steps: Steps | None = None
+        self._earlier_threads = program_threads() if self._request.HasField("task") else None
 
     @property
     def text(self) -> str:
@@ -217,9 +223,19 @@ class BaseTurn:
     def _checkpoint(self) -> Checkpoint:
         return Checkpoint(self._request.checkpoint)
 
-    @cached_property
+    @property
     def _steps(self) -> Steps:
-        return Steps(self._attempt, self._checkpoint, message_number(self._request))
+        if self._used_steps is None:
+            # A plain function's threads may all come here at once.
+            with _FIRST_STEP:
+                if self._used_steps is None:
+                    old_results = OldResults(self._checkpoint.saved, message_number(self._request))
+                    self._used_steps = Steps(self._attempt, old_results, self._earlier_threads)
+        return self._used_steps
+
+    async def _finish_steps(self) -> None:
+        if self._used_steps:
+            await self._used_steps.finish()
 
     @property
     def _children(self) -> Children:
@@ -307,9 +323,13 @@ class BaseTurn:
         if self._made_wait and "wait" not in outcome._report:
             raise RuntimeError("the agent called turn.wait and went on: write `return turn.wait(...)`")
         checkpoint = ""
-        if outcome._saves_state and self._state is not None:
-            checkpoint = self._checkpoint.with_state(self._state)
-            self._attempt.check_size("turn.state, with the steps,", len(checkpoint.encode()), "keep less in it")
+        steps = self._used_steps
+        if steps and "wait" in outcome._report:
+            steps.warn_of_polling()
+        if outcome._saves_state and (self._state is not None or steps):
+            message_with_steps = message_number(self._request) if steps and steps.has_calls else None
+            checkpoint = self._checkpoint.updated(self._state, message_with_steps)
+            self._attempt.check_size("turn.state", len(checkpoint.encode()), "keep less in it")
         if self._memory is not None:
             memory = to_text(encode(self._memory, "turn.memory"))
             if memory != to_text(json.loads(self._request.memory or "{}")):

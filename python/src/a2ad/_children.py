@@ -1,6 +1,7 @@
 """The tasks that a turn starts with other agents, and its waits for them."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -75,6 +76,14 @@ class Children:
     async def answer(self, key: str, message: str | JsonObject) -> None:
         self._attempt.command("an answer", answer_child={"key": _checked(key), "message": _message(message)})
         await self._attempt.pace()
+
+    async def retry(self, key: str) -> str:
+        key = _checked(key)
+        numbered = re.fullmatch(r"(.+)#([1-9][0-9]{0,8})", key, re.DOTALL)
+        new_key = f"{numbered[1]}#{int(numbered[2]) + 1}" if numbered else f"{key}#2"
+        self._attempt.command("a child's key", retry_child={"key": key, "new_key": new_key})
+        await self._attempt.pace()
+        return new_key
 
     async def settled(self, key: str) -> Child:
         return read_child(await self._attempt.await_child(_checked(key)))

@@ -27,12 +27,15 @@ _UNSENT_LIMIT = 1 << 20
 # A batch passes this by one report at most, which keeps it within what the server takes.
 _BATCH_BYTES = 1 << 19
 _EVENTS_PER_YIELD = 64
+# A message that has any of these goes to the event loop.
+_DELIVERED = ("turns", "step_replies", "answers", "stops", "abandoned", "settled_children")
 
 
 class Connection:
     def __init__(self, endpoint: Endpoint, hello: bytes, receive: Callable[["Connection", Proto], None]) -> None:
         """`receive` is called on the event loop with each message that has more than a ping."""
         self.size_limit = 0
+        self.has_steps = False
         self.welcomed = False
         self._endpoint = endpoint
         self._hello = hello
@@ -171,6 +174,7 @@ class Connection:
                 if not self.welcomed:
                     self._lease = message.welcome.lease_millis / 1000
                     self.size_limit = message.welcome.size_limit
+                    self.has_steps = message.welcome.has_steps
                     self.welcomed = True
                     self._changed.put(None)
                 if message.stops:
@@ -179,7 +183,7 @@ class Connection:
                 if message.ping:
                     self._ping = message.ping
                     self._answer_ping()
-                if message.turns or message.answers or message.stops or message.abandoned or message.settled_children:
+                if any(getattr(message, name) for name in _DELIVERED):
                     self._inbox.append(message)
                     if not self._delivery_due:
                         self._delivery_due = True

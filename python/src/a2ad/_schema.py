@@ -45,6 +45,7 @@ Answer = _message("a2ad.worker.v1.Answer")
 FromServer = _message("a2ad.worker.v1.FromServer")
 FromWorker = _message("a2ad.worker.v1.FromWorker")
 Report = _message("a2ad.worker.v1.Report")
+StepReply = _message("a2ad.worker.v1.StepReply")
 TurnRequest = _message("a2ad.worker.v1.Turn")
 
 ROLE_USER = 1

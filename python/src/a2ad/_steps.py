@@ -1,91 +1,116 @@
-"""The results of a turn's steps, which are kept in the task's checkpoint."""
+"""What one attempt knows of all its steps: which are open, which have raised, and when the turn may end."""
 
+import asyncio
 import contextlib
-import inspect
-from collections.abc import Iterator
-from typing import Any
+import threading
 
-from ._attempt import Attempt
-from ._checkpoint import Checkpoint
-from ._private_json import decode, encode
-from ._schema import Proto
-from ._text import well_formed
+from ._attempt import Attempt, log
+from ._identity import Repeats
+from ._loop import attempt_of
+from ._release_2 import OldResults
+from ._schema import JsonObject
+from ._step_call import CurrentStep, StepCall, running_try, usage_fields
+from ._threads import THREAD_NAME
 
+# Once the agent has returned or raised, the tries that are still running get this long to be recorded.
+_FINISH_SECONDS = 30.0
+# After this many wakes, a stored error that is raised again looks like a poll.
+_POLLING_WAKES = 2
+_MOST_WARNINGS = 1000
 
-def message_number(request: Proto) -> int:
-    """Tells a task's messages apart, and is 1 for the first. Their ids cannot, since a client may repeat one."""
-    return int(request.message_position) + 1
-
-
-def take_name(name: str, taken: dict[str, int]) -> str:
-    """Adds the first free one of `name`, `name#2`, `name#3` and so on to `taken`, and returns it.
-
-    `taken` maps each name to the number up to which its repeats are taken, so that the search goes on from there.
-    """
-    candidate, count = name, taken.get(name, 1)
-    while candidate in taken:
-        count += 1
-        candidate = f"{name}#{count}"
-    taken[candidate] = 1
-    taken[name] = count
-    return candidate
+_warned_names: set[str] = set()
 
 
-@contextlib.contextmanager
-def trying_name(name: str, taken: dict[str, int]) -> Iterator[str]:
-    """Like `take_name`, but gives the name back if the block raises, so that a retry gets the same one."""
-    candidate = take_name(name, taken)
-    count = taken[name]
-    try:
-        yield candidate
-    except BaseException:
-        del taken[candidate]
-        if name in taken:
-            taken[name] = min(taken[name], count - 1)
-        raise
-
-
-def encode_result(key: str, result: Any) -> Any:
-    """Returns a result's stored form.
-
-    A subclass, such as a client library's kind of dict, is no reason to fail a step whose call was already made. The
-    first run gets the plain value too, so it takes the same path as a rerun.
-    """
-    return encode(result, f"the result of step {key!r}", takes_subclasses=True)
+def program_threads() -> set[threading.Thread]:
+    return {thread for thread in threading.enumerate() if not thread.name.startswith(THREAD_NAME)}
 
 
 class Steps:
-    def __init__(self, attempt: Attempt, checkpoint: Checkpoint, turn_number: int) -> None:
-        self._attempt = attempt
-        self._turn_number = turn_number
-        self._checkpoint = checkpoint
-        self._results = checkpoint.stored_steps(turn_number)
-        self._taken: dict[str, int] = {}
+    def __init__(
+        self, attempt: Attempt, old_results: OldResults, earlier_threads: set[threading.Thread] | None
+    ) -> None:
+        """`earlier_threads` are those that ran before the turn began. They are known only if it has a task."""
+        self.attempt = attempt
+        self.old_results = old_results
+        self.repeats: Repeats = {}
+        self.has_calls = False
+        self.has_tried = False
+        # This is the name of the last step whose stored error was raised again.
+        self.replayed_error: str | None = None
+        self._earlier_threads = earlier_threads
+        self._is_finishing = False
 
-    def begin(self, name: str, function: object) -> contextlib.AbstractContextManager[str]:
-        """Yields a step's key. A step that raises gives its key back, so that a retry is the same step."""
-        if not isinstance(name, str):
-            raise TypeError('a step needs a name before its function, as in turn.step("charge", charge)')
-        if not callable(function):
-            if inspect.iscoroutine(function):
-                function.close()
-            raise TypeError(
-                f"step {name!r} needs a function, not the result of a call: "
-                'write turn.step("charge", charge, card) instead of turn.step("charge", charge(card))'
+    def enclosing_try(self) -> CurrentStep | None:
+        current = running_try.get()
+        return current if current and current._call.attempt is self.attempt else None
+
+    def open(self, fields: JsonObject, enclosing: CurrentStep | None, is_from_thread: bool = False) -> StepCall:
+        """`is_from_thread` says that the current task only makes the call for a plain function that waits for it."""
+        self.attempt.check_running()
+        if not self.attempt.has_steps:
+            raise RuntimeError("this server is too old to run steps: upgrade it before its workers")
+        parent = enclosing._call if enclosing else None
+        if not self.may_try(parent) or (enclosing and enclosing._has_timed_out):
+            raise asyncio.CancelledError
+        self.has_calls = True
+        # Only a call that may find an earlier run's step has anything to wait for.
+        if self.attempt.request.HasField("task") or (enclosing and enclosing.attempt > 1):
+            fields["is_alone"] = self._is_alone(parent, is_from_thread)
+        return StepCall(self.attempt, fields, parent)
+
+    def may_try(self, parent: StepCall | None) -> bool:
+        """Once the agent is done, only the steps inside a running try may go on."""
+        return not self._is_finishing or (parent is not None and parent.is_trying)
+
+    def _is_alone(self, parent: StepCall | None, is_from_thread: bool) -> bool:
+        ancestors = 0
+        while parent:
+            ancestors += parent.is_open
+            parent = parent.parent
+        if len(self.attempt.step_calls) > ancestors:
+            return False
+        if self._earlier_threads is None or not program_threads() <= self._earlier_threads:
+            return False
+        if attempt_of(asyncio.current_task()) is not self.attempt:
+            return False
+        return sum(attempt_of(task) is self.attempt for task in asyncio.all_tasks()) <= 1 + is_from_thread
+
+    async def add_usage(self, model: str, input_tokens: int, output_tokens: int) -> None:
+        enclosing = self.enclosing_try()
+        usage = usage_fields(model, input_tokens, output_tokens, enclosing._call.number if enclosing else 0)
+        self.attempt.check_running()
+        self.attempt.report(usage=usage)
+        await self.attempt.pace()
+
+    async def finish(self) -> None:
+        """Lets the running tries end, since their calls are being made and a rerun would make them again."""
+        self._is_finishing = True
+        calls = self.attempt.step_calls
+        for call in list(calls.values()):
+            if not call.is_trying and not self.may_try(call.parent):
+                call.abandon()
+        if not calls:
+            return
+        closed = asyncio.Event()
+        self.attempt.on_step_closed = lambda: None if calls else closed.set()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(closed.wait(), _FINISH_SECONDS)
+        if calls:
+            names = ", ".join(sorted({repr(call.name) for call in calls.values()}))
+            log.warning(
+                "task %s ends its turn while steps still run, unrecorded: %s", self.attempt.request.task_id, names
             )
-        self._attempt.check_running()
-        return trying_name(well_formed(name), self._taken)
 
-    def is_done(self, key: str) -> bool:
-        return key in self._results
-
-    def result(self, key: str) -> Any:
-        return decode(self._results[key])
-
-    async def save(self, key: str, result: Any) -> None:
-        self._results[key] = encode_result(key, result)
-        try:
-            await self._attempt.save_checkpoint(self._checkpoint.set_steps(self._turn_number, self._results))
-        except ValueError:
-            del self._results[key]
-            raise
+    def warn_of_polling(self) -> None:
+        """Is called when the turn waits again."""
+        name = self.replayed_error
+        if name is None or self.has_tried or self.attempt.request.wakes < _POLLING_WAKES:
+            return
+        if name not in _warned_names and len(_warned_names) < _MOST_WARNINGS:
+            _warned_names.add(name)
+            log.warning(
+                "the step %r of task %s has raised its stored error again, and the turn waits again with no new step. "
+                "A step that has failed is not called again: to poll, give it key=turn.wakes, or attempts",
+                name,
+                self.attempt.request.task_id,
+            )

@@ -3,13 +3,18 @@
 import asyncio
 import copy
 import time
+import weakref
 from collections.abc import Mapping
 from typing import TypeAlias
 
 from . import _schema as schema
 from ._agent import Agent, Runner, omits_past, run_turn, runner_for
 from ._attempt import Attempt
+from ._loop import current_attempt
 from ._schema import Proto
+from ._test_faults import Faults
+from ._test_ledger import StoredStep
+from ._test_steps import TurnSteps
 from ._test_task import StoredTask, new_id
 
 # The JSON of each conversation's memory, by the agent's name and the context's id.
@@ -20,6 +25,10 @@ _MAX_DEPTH = 8
 _MAX_WAKES = 10_000
 # This many waits in a row for one moment of the real clock show a deadline that skipping cannot reach.
 _MAX_WAITS_FOR_ONE_MOMENT = 20
+# The server parks a turn whose steps all pause for this long, and runs it again from the top.
+_LONG_PAUSE_SECONDS = 3.5
+# A call in doubt is looked at this often.
+_DOUBT_SECONDS = 0.02
 _CLOCK_ADVICE = "a2ad.testing skips timers, which does not move time.time(), so keep a deadline with turn.now()"
 
 
@@ -32,7 +41,9 @@ class Server:
         others: list[Proto],
         memories: Memories,
         skipped: float,
+        faults: Faults,
     ) -> None:
+        self.faults = faults
         self.root = root
         self.runners: dict[str | None, Runner] = {name: runner_for(callee) for name, callee in agents.items()}
         self.runners[None] = runner_for(agent)
@@ -53,7 +64,7 @@ class Server:
                 self._advance()
                 if self.root.is_settled and not self._turns:
                     return
-                if all(turn.awaited for turn in self._turns) and self._skip_to_timer():
+                if all(turn.is_idle() for turn in self._turns) and self._skip_to_timer():
                     continue
                 if not self._turns:
                     raise RuntimeError("the task would wait for ever: a child's question was left unanswered")
@@ -66,8 +77,7 @@ class Server:
     def _advance(self) -> None:
         for turn in [turn for turn in self._turns if turn.work.done()]:
             self._turns.remove(turn)
-            if not (turn.attempt.stop_reason and turn.work.cancelled()):
-                turn.work.result()
+            turn.conclude()
         for stored in self.root.tree():
             if stored.state in schema.ENDED:
                 for child in stored.children.values():
@@ -89,7 +99,10 @@ class Server:
         return [each.wait for each in self.root.tree() if each.wait is not None and each.wait.HasField("seconds")]
 
     def _next_timer(self) -> float | None:
-        return min((timer.seconds for timer in self._timers()), default=None)
+        now = time.time() + self.skipped
+        dues = [turn.steps.next_due() for turn in self._turns if not turn.attempt.over]
+        pauses = [max(due - now, 0) for due in dues if due is not None]
+        return min([*(timer.seconds for timer in self._timers()), *pauses], default=None)
 
     def _count_down(self, passed: float) -> None:
         for timer in self._timers():
@@ -103,12 +116,14 @@ class Server:
     def _skip_to_timer(self) -> bool:
         """Moves on to the next timer. Returns false if there is none."""
         if (seconds := self._next_timer()) is not None:
+            for turn in self._turns:
+                turn.park_if_pausing_long()
             self._count_down(seconds)
             self.skipped += seconds
         return seconds is not None
 
     async def _await_change_or_timer(self) -> None:
-        seconds = self._next_timer()
+        seconds = _DOUBT_SECONDS if any(turn.steps.has_doubts for turn in self._turns) else self._next_timer()
         alarm = None if seconds is None else asyncio.get_running_loop().call_later(seconds, self.changed.set)
         try:
             await self.changed.wait()
@@ -122,6 +137,7 @@ class _Turn:
 
     # This is the default of the server's --max-request-size.
     size_limit = 16 << 20
+    has_steps = True
 
     def __init__(self, server: Server, stored: StoredTask) -> None:
         self._server = server
@@ -138,14 +154,67 @@ class _Turn:
         # The keys of the children that the turn awaits in place.
         self.awaited: list[str] = []
         self.attempt = Attempt(request, self)
-        self.work = asyncio.ensure_future(run_turn(runner, self.attempt))
+        self.steps = TurnSteps(self.attempt, stored, self._crash_if_asked)
+        self._broken_off: BaseException | None = None
+        self._runs_again = False
+        self.work = asyncio.ensure_future(self._run(runner))
         self.work.add_done_callback(lambda _: server.changed.set())
         self.attempt.interrupt = self.work.cancel
+        self.attempt.break_off = self._break_off
+
+    async def _run(self, runner: Runner) -> None:
+        current_attempt.set(weakref.ref(self.attempt))
+        try:
+            await run_turn(runner, self.attempt)
+        except Exception as error:
+            if self._server.faults.raise_errors and not self._runs_again:
+                raise
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        if not self.attempt.over:
+            self._server.faults.errors.append(error)
+            self.attempt.fail(repr(error), error)
+
+    def _break_off(self, attempt: Attempt, error: BaseException) -> None:
+        if self._server.faults.raise_errors:
+            self._broken_off = error
+            attempt.stop("failed")
+        else:
+            self._fail(error)
+            attempt.stop_reason = "failed"
+            attempt.interrupt()
+
+    def conclude(self) -> None:
+        """Is called once the agent's coroutine has ended. It raises what the test is to see."""
+        if not (self.attempt.stop_reason and self.work.cancelled()):
+            self.work.result()
+        if self._broken_off:
+            raise self._broken_off
+        if self._runs_again and not self._stored.is_settled:
+            self._stored.request.attempt += 1
+            self._stored.is_due = True
+
+    def _crash_if_asked(self, step: StoredStep) -> None:
+        if self._server.faults.crashes_after(step, self._stored is self._server.root):
+            self._runs_again = True
+            self.attempt.stop("disconnected")
+
+    def is_idle(self) -> bool:
+        """Says whether the turn only waits, for a child or for a step's next try."""
+        is_waiting = bool(self.awaited) or self.steps.next_due() is not None
+        return is_waiting and not self.steps.is_busy() and not self.attempt.over
+
+    def park_if_pausing_long(self) -> None:
+        if (due := self.steps.next_due()) is not None and due - self.now() > _LONG_PAUSE_SECONDS:
+            self._runs_again = True
+            self.attempt.stop("superseded")
 
     def advance(self) -> None:
         """Stops the turn if its task was canceled, and hands it the awaited children that have settled."""
         if self._stored.state == schema.CANCELED:
             self.attempt.stop("canceled")
+        self.steps.advance()
         for key in [key for key in self.awaited if self._child(key).is_settled]:
             self.awaited.remove(key)
             self.attempt.settle_child(key, copy.deepcopy(self._child(key).task))
@@ -172,6 +241,14 @@ class _Turn:
         if action == "query":
             children = {key: child.task for key, child in stored.children.items() if report.query.children}
             self.attempt.answer(schema.Answer(tasks=self._find(report.query), children=children))
+        elif action in ("begin_step", "end_step", "usage"):
+            handlers = {"begin_step": self.steps.begin, "end_step": self.steps.end, "usage": self.steps.add_usage}
+            handlers[action](getattr(report, action))
+            self._server.changed.set()
+        elif action == "error":
+            stored.exists = True
+            stored.failed_step = report.failed_step
+            stored.set_status(schema.FAILED, schema.Message(parts=[{"text": "The agent failed."}]))
         elif action in ("unavailable", "cut_short"):
             raise RuntimeError(f"the agent returned {action}: {getattr(report, action)}")
         elif report.event.HasField("message"):
@@ -185,7 +262,7 @@ class _Turn:
                 stored.set_status(update.status.state, update.status.message)
                 for key, value in update.metadata.fields.items():
                     stored.task.metadata.fields[key].CopyFrom(value)
-            elif action in ("call", "answer_child", "await_child", "wait"):
+            elif action in ("call", "retry_child", "answer_child", "await_child", "wait"):
                 self._apply_command(action, report)
             elif stored.state != schema.AUTH_REQUIRED:
                 stored.set_status(schema.COMPLETED)
@@ -193,6 +270,8 @@ class _Turn:
     def _apply_command(self, action: str, report: Proto) -> None:
         if action == "call":
             self._call(report.call)
+        elif action == "retry_child":
+            self._retry_child(report.retry_child.key, report.retry_child.new_key)
         elif action == "wait":
             # The time before this wait must not count against it.
             self._server.count_real_time()
@@ -223,6 +302,16 @@ class _Turn:
         child = parent.children[call.key] = StoredTask(call.agent, task, parent, parent.depth + 1, call.detached)
         child.called_with = called_with
         child.receive(call.message, parent.request.caller)
+
+    def _retry_child(self, key: str, new_key: str) -> None:
+        child = self._child(key)
+        if earlier := self._stored.children.get(new_key):
+            if earlier.retry_of != key:
+                raise RuntimeError(f'the key "{new_key}" already names a different call')
+        elif child.state not in schema.ENDED or child.state == schema.COMPLETED:
+            raise RuntimeError(f"the child {key!r} cannot be retried, since it has not ended without success")
+        else:
+            self._stored.children[new_key] = child.retried(key)
 
     def _child(self, key: str) -> StoredTask:
         if key not in self._stored.children:

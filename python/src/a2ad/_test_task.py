@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from . import _schema as schema
 from ._schema import Proto
+from ._test_ledger import StoredStep, reopen_failure
 
 _PLAIN_TEXT = ("text", "", "")
 # A deadline that is this near may still come while the task is woken again and again.
@@ -32,6 +33,13 @@ class StoredTask:
     exists: bool = False
     checkpoint: str = ""
     children: dict[str, "StoredTask"] = field(default_factory=dict)
+    steps: list[StoredStep] = field(default_factory=list)
+    # The number of the step whose error the agent did not catch, 0 for another error, or None if it did not raise.
+    failed_step: int | None = None
+    # The model, the input tokens and the output tokens of each call that counts.
+    usage: list[tuple[str, int, int]] = field(default_factory=list)
+    # The key of the child that this one goes on from.
+    retry_of: str | None = None
     # The request of the current or the next turn.
     request: Proto = None
     is_due: bool = False
@@ -85,7 +93,8 @@ class StoredTask:
     def tree(self) -> Iterator["StoredTask"]:
         yield self
         for child in self.children.values():
-            yield from child.tree()
+            if child.parent is self:
+                yield from child.tree()
 
     def receive(self, message: Proto, caller: str) -> None:
         """Takes a first message or an answer, which makes a turn due."""
@@ -113,6 +122,29 @@ class StoredTask:
                 return
             self._taken_answers.add(serialized)
         self.receive(answer, caller)
+
+    def retried(self, key: str) -> "StoredTask":
+        """Returns a new task that goes on from this child's failed step. Its failed children do so too."""
+        task = copy.deepcopy(self.task)
+        task.id = new_id()
+        retry = StoredTask(self.agent, task, self.parent, self.depth, self.detached, self.called_with, exists=True)
+        retry.retry_of = key
+        retry.checkpoint = self.checkpoint
+        retry._answered = self._answered
+        retry.request = copy.deepcopy(self.request)
+        retry.request.task_id = task.id
+        retry.request.attempt = 1
+        retry.steps = copy.deepcopy(self.steps)
+        reopen_failure(retry.steps, self.request.message_position, self.failed_step)
+        for child_key, child in self.children.items():
+            goes_on = child.state in schema.ENDED and child.state != schema.COMPLETED and not child.detached
+            is_replaced = any(other.retry_of == child_key for other in self.children.values())
+            heir = retry.children[child_key] = child.retried(child_key) if goes_on and not is_replaced else child
+            heir.retry_of = child.retry_of
+            heir.parent = retry
+        retry.set_status(schema.WORKING)
+        retry.is_due = True
+        return retry
 
     def park(self, wait: Proto) -> None:
         moment = time.time() + wait.seconds

@@ -12,6 +12,8 @@ from ._attempt import Attempt, log
 from ._loop import current_attempt
 
 _ROOM_SECONDS = 5.0
+# The names of the package's own threads begin with this.
+THREAD_NAME = "a2ad"
 
 
 class TurnThreads:
@@ -61,36 +63,53 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 async def on_thread(function: Callable[[], Any]) -> Any:
+    thread = ThreadCall(function)
+    await thread.done.wait()
+    return thread.outcome()
+
+
+class ThreadCall:
     """Runs a function on a new daemon thread.
 
     A thread cannot be canceled. In a pool, one whose turn was stopped would hold up later turns and the process's exit.
     """
-    loop = asyncio.get_running_loop()
-    done = asyncio.Event()
-    result: Any = None
-    failure: BaseException | None = None
-    reference = current_attempt.get(None)
-    attempt = reference() if reference else None
 
-    def finish() -> None:
-        done.set()
-        if attempt:
-            attempt.count_thread(attempt, -1)
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.done = asyncio.Event()
+        self.result: Any = None
+        self.failure: BaseException | None = None
+        self._loop = asyncio.get_running_loop()
+        self._on_done: Callable[[ThreadCall], None] | None = None
+        reference = current_attempt.get(None)
+        self._attempt = reference() if reference else None
+        context = contextvars.copy_context()
+        threading.Thread(target=context.run, args=(self._work, function), name=THREAD_NAME, daemon=True).start()
+        if self._attempt:
+            self._attempt.count_thread(self._attempt, 1)
 
-    def work() -> None:
-        nonlocal result, failure
+    def outcome(self) -> Any:
+        if self.failure is not None:
+            raise self.failure
+        return self.result
+
+    def when_done(self, callback: Callable[["ThreadCall"], None]) -> None:
+        if self.done.is_set():
+            callback(self)
+        else:
+            self._on_done = callback
+
+    def _work(self, function: Callable[[], Any]) -> None:
         try:
-            result = function()
+            self.result = function()
         except BaseException as error:
-            failure = error
+            self.failure = error
         # The loop is closed if the worker has ended meanwhile.
         with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(finish)
+            self._loop.call_soon_threadsafe(self._finish)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
-    if attempt:
-        attempt.count_thread(attempt, 1)
-    await done.wait()
-    if failure is not None:
-        raise failure
-    return result
+    def _finish(self) -> None:
+        self.done.set()
+        if self._attempt:
+            self._attempt.count_thread(self._attempt, -1)
+        if self._on_done:
+            self._on_done(self)

@@ -5,18 +5,22 @@ import concurrent.futures
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast, overload
 
 from . import _schema as schema
 from ._attempt import Attempt
 from ._base_turn import BaseTurn
 from ._children import Child
+from ._digest import note_own_package
 from ._events import data_part, metadata_update, status_update
 from ._files import Content, file_part, may_block
+from ._invocation import Invocation
 from ._schema import JsonObject
+from ._step import Step
 from ._threads import call, is_async
 
 T = TypeVar("T")
+P = ParamSpec("P")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -100,17 +104,30 @@ class Turn(BaseTurn):
         """Returns the artifacts of this name in the context's other tasks, newest first, each after its task's id."""
         return await self._artifacts(name)
 
-    @_must_be_awaited
-    async def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a function and stores its result, so that a rerun or a wake gets the result without the call.
+    @overload
+    async def step(
+        self, name: str | Step, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
 
-        A crash between the call and the storing repeats the call. Each use of a name is a step of its own, and a rerun
-        matches them in order. The client's next message starts with no steps. A plain function runs on a thread.
+    @overload
+    async def step(self, name: str | Step, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+
+    @_must_be_awaited
+    async def step(self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function and stores its result or error, so that a rerun or a wake gets that without the call.
+
+        A rerun finds the step by its name and arguments. A crash inside the call repeats it, under the same
+        `a2ad.current_step().idempotency_key`. The client's next message starts with no steps. A plain function runs on
+        a thread. For retries, a timeout or a key, pass an `a2ad.Step` in place of the name.
         """
-        with self._steps.begin(name, function) as key:
-            if not self._steps.is_done(key):
-                await self._steps.save(key, await call(function, *args, **kwargs))
-            return self._steps.result(key)
+        invocation = Invocation(self._steps, name, function, args, kwargs)
+        await invocation.run()
+        return invocation.outcome()
+
+    @_must_be_awaited
+    async def add_usage(self, *, model: str, input_tokens: int = 0, output_tokens: int = 0) -> None:
+        """Records the tokens of one call to a model, for the step that is running or else for the turn."""
+        await self._steps.add_usage(model, input_tokens, output_tokens)
 
     @_must_be_awaited
     async def call(self, key: str, agent: str, message: str | JsonObject, *, detached: bool = False) -> None:
@@ -139,6 +156,14 @@ class Turn(BaseTurn):
         A dict with a `messageId` counts once: the child does not take the same id and content again.
         """
         await self._children.answer(key, message)
+
+    @_must_be_awaited
+    async def retry_child(self, key: str) -> str:
+        """Makes a new child that goes on from the failed step of one that has ended without succeeding.
+
+        It returns the new child's key: `flights#2` for `flights`, and `flights#3` for that. A repeat does nothing.
+        """
+        return await self._children.retry(key)
 
     async def _check_awaited(self) -> None:
         # A call that was handed to an asyncio task may need a few iterations of the loop to start or be canceled.
@@ -210,15 +235,23 @@ class BlockingTurn(BaseTurn):
         """See `Turn.artifacts_named`."""
         return self._block_on(self._artifacts(name))
 
-    def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """See `Turn.step`. A plain function runs on the calling thread."""
-        with self._steps.begin(name, function) as key:
-            if not self._steps.is_done(key):
-                result = function(*args, **kwargs)
-                if inspect.iscoroutine(result):
-                    result = self._block_on(result)
-                self._block_on(self._steps.save(key, result))
-            return self._steps.result(key)
+    @overload
+    def step(
+        self, name: str | Step, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+
+    @overload
+    def step(self, name: str | Step, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+
+    def step(self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """See `Turn.step`. A plain function runs on the calling thread, unless the step has a timeout."""
+        invocation = Invocation(self._steps, name, function, args, kwargs)
+        invocation.run_blocking(self._block_on)
+        return invocation.outcome()
+
+    def add_usage(self, *, model: str, input_tokens: int = 0, output_tokens: int = 0) -> None:
+        """See `Turn.add_usage`."""
+        self._block_on(self._steps.add_usage(model, input_tokens, output_tokens))
 
     def call(self, key: str, agent: str, message: str | JsonObject, *, detached: bool = False) -> None:
         """See `Turn.call`."""
@@ -236,6 +269,10 @@ class BlockingTurn(BaseTurn):
         """See `Turn.answer_child`."""
         self._block_on(self._children.answer(key, message))
 
+    def retry_child(self, key: str) -> str:
+        """See `Turn.retry_child`."""
+        return self._block_on(self._children.retry(key))
+
     def _block_on(self, work: Coroutine[Any, Any, T]) -> T:
         try:
             return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -246,14 +283,20 @@ class BlockingTurn(BaseTurn):
 def function_runner(function: Callable[[Any], Any]) -> Callable[[Attempt], Awaitable[None]]:
     # A decorator may hide a coroutine function behind a plain one.
     is_coroutine = is_async(function) or is_async(inspect.unwrap(function))
+    note_own_package(function)
 
     async def run(attempt: Attempt) -> None:
         turn = Turn(attempt) if is_coroutine else BlockingTurn(attempt)
-        outcome = function(turn) if is_coroutine else call(function, turn)
-        if inspect.isawaitable(outcome):
-            outcome = await outcome
-        if isinstance(turn, Turn):
-            await turn._check_awaited()
+        try:
+            outcome = function(turn) if is_coroutine else call(function, turn)
+            if inspect.isawaitable(outcome):
+                outcome = await outcome
+            if isinstance(turn, Turn):
+                await turn._check_awaited()
+        except (Exception, SystemExit, asyncio.CancelledError):
+            await turn._finish_steps()
+            raise
+        await turn._finish_steps()
         turn._end(outcome)
 
     return run

@@ -64,6 +64,7 @@ def run(
     tls_cert: FileName | None = None,
     tls_key: FileName | None = None,
     on_abandon: OnAbandon | None = None,
+    resumable: bool = False,
 ) -> None:
     """Runs an agent's turns for a server, and returns once SIGTERM or SIGINT has come and the last turn has ended.
 
@@ -82,6 +83,7 @@ def run(
         tls_cert: A PEM file with the worker's certificate, for mutual TLS. The default is A2AD_WORKER_TLS_CERT.
         tls_key: A PEM file with that certificate's private key. The default is A2AD_WORKER_TLS_KEY.
         on_abandon: Called with a task's id and the results of its latest steps when the server itself ends that task.
+        resumable: Declares that every turn is safe to run again after a crash, even one that has begun no step.
     """
     if _is_imported_by_new_process():
         return
@@ -90,7 +92,8 @@ def run(
     runner = runner_for(agent)
     try:
         endpoint = Endpoint(url, key, tls_ca, tls_cert, tls_key)
-        hello = _hello(os.environ.get("A2AD_AGENT", "") if name is None else name, slots, card, omits_past(runner))
+        name = os.environ.get("A2AD_AGENT", "") if name is None else name
+        hello = _hello(name, slots, card, omits_past(runner), resumable)
     except ValueError as error:
         raise SystemExit(f"a2ad worker: {error}") from None
     # Python holds back what is printed to a pipe, and a local worker's pipe is the server's log.
@@ -125,7 +128,7 @@ def _is_in_event_loop() -> bool:
     return True
 
 
-def _hello(agent: str, slots: int, card: JsonObject | None, omit_past: bool) -> bytes:
+def _hello(agent: str, slots: int, card: JsonObject | None, omit_past: bool, resumable: bool) -> bytes:
     if not 1 <= slots < 1 << 32:
         raise ValueError(f"slots must be a count of at least 1, but it is {slots}")
     hello = {
@@ -136,6 +139,7 @@ def _hello(agent: str, slots: int, card: JsonObject | None, omit_past: bool) -> 
         "omit_past": omit_past,
         # Only executors want the past, and they have no steps from which a rerun could go on.
         "start_afresh": not omit_past,
+        "resumable": resumable,
     }
     return bytes(schema.FromWorker(hello=hello).SerializeToString())
 
@@ -271,6 +275,9 @@ class _Worker:
         for child in message.settled_children:
             if child.turn in attempts:
                 attempts[child.turn].settle_child(child.key, child.task)
+        for reply in message.step_replies:
+            if reply.turn in attempts:
+                attempts[reply.turn].deliver_step_reply(reply)
 
     async def _run(self, attempt: Attempt) -> None:
         """Runs a turn and then forgets it. A done callback would cost another iteration of the loop."""
@@ -279,6 +286,7 @@ class _Worker:
         # This is not set sooner, since a task that is canceled before it starts runs none of its code.
         attempt.interrupt = task.cancel
         attempt.count_thread = self._threads.count
+        attempt.break_off = self._fail_and_interrupt
         current_attempt.set(weakref.ref(attempt))
         try:
             if self._threads.is_full() and not attempt.over:
@@ -318,7 +326,7 @@ class _Worker:
         elif not self._endpoint.is_local:
             # A local worker's output goes to the server's log, which gets the traceback from the report.
             log.error("the agent failed its turn of task %s:\n%s", attempt.request.task_id, text)
-        attempt.fail(text)
+        attempt.fail(text, error)
 
 
 def _exit(reason: str) -> NoReturn:
@@ -328,6 +336,7 @@ def _exit(reason: str) -> NoReturn:
 
 async def _tell_abandoned(on_abandon: OnAbandon, abandoned: Proto) -> None:
     try:
-        await call(on_abandon, abandoned.task_id, Checkpoint(abandoned.checkpoint).steps())
+        results = Checkpoint(abandoned.checkpoint).results((step.name, step.output) for step in abandoned.steps)
+        await call(on_abandon, abandoned.task_id, results)
     except (Exception, SystemExit, KeyboardInterrupt):
         log.exception("on_abandon raised for task %s", abandoned.task_id)

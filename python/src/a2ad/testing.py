@@ -11,13 +11,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from . import _release_2
 from . import _schema as schema
 from ._agent import Agent
 from ._checkpoint import Checkpoint
 from ._children import Child, read_child
+from ._names import message_number
 from ._private_json import decode, encode, to_text
+from ._result_classes import ImportedClasses
 from ._schema import JsonObject
-from ._steps import encode_result, message_number
+from ._test_faults import Faults
 from ._test_server import Memories, Server
 from ._test_task import StoredTask, new_id
 
@@ -44,6 +47,10 @@ class Result:
     """The results of the turn's steps."""
     children: dict[str, Child]
     """The task's children."""
+    usage: dict[str, dict[str, int]]
+    """The `input_tokens` and `output_tokens` of each model, summed over the task and its descendants."""
+    errors: list[BaseException]
+    """The errors that have failed the task or its descendants, if `raise_errors` was false."""
     _context_id: str = field(repr=False)
     _tasks: list[StoredTask] = field(repr=False)
     _agents: Mapping[str, Agent] = field(repr=False)
@@ -66,6 +73,9 @@ async def send_async(
     steps: JsonObject | None = None,
     caller: str = "anonymous",
     metadata: JsonObject | None = None,
+    crash_after: str | int | None = None,
+    crash_after_every_step: bool = False,
+    raise_errors: bool = True,
 ) -> Result:
     """Sends one message, and returns once the task has ended or asks a question.
 
@@ -82,6 +92,10 @@ async def send_async(
         steps: Results that an earlier attempt has stored. They make this turn a rerun.
         caller: Who is calling.
         metadata: The request's metadata.
+        crash_after: The turn crashes and runs again once the outcome of this step is stored: each step of this name,
+            or the task's step of this number. If there is no such step, RuntimeError is raised.
+        crash_after_every_step: Likewise for all steps, those of children included.
+        raise_errors: If this is false, an agent's error fails its task, as it does on the server.
     """
     given = {"parts": [{"text": message}]} if isinstance(message, str) else message
     sent = schema.from_plain(schema.Message, {"contextId": after._context_id if after else new_id()} | given)
@@ -95,8 +109,9 @@ async def send_async(
     root.request.metadata.CopyFrom(schema.from_plain(schema.Struct, metadata or {}))
     if steps is not None:
         root.request.attempt, root.exists = 2, True
-    results = {key: encode_result(key, result) for key, result in (steps or {}).items()}
-    root.checkpoint = Checkpoint(root.checkpoint).set_steps(message_number(root.request), results)
+    results = {key: encode(result, f"steps[{key!r}]", ImportedClasses()) for key, result in (steps or {}).items()}
+    saved = Checkpoint(root.checkpoint).saved
+    root.checkpoint = to_text(_release_2.with_results(saved, message_number(root.request), results))
 
     if agents is None:
         agents = after._agents if after else {}
@@ -104,8 +119,12 @@ async def send_async(
         memory = after.memory if after else {}
     memories = dict(after._memories) if after else {}
     memories[None, sent.context_id] = to_text(encode(memory, "memory"))
-    server = Server(root, agent, agents, [other.task for other in others], memories, after._skipped if after else 0)
+    faults = Faults(crash_after, crash_after_every_step, raise_errors)
+    skipped = after._skipped if after else 0
+    server = Server(root, agent, agents, [other.task for other in others], memories, skipped, faults)
     await server.run()
+    if crash_after is not None and not faults.crashes:
+        raise RuntimeError(f"crash_after is {crash_after!r}, but no such step has finished")
 
     task = root.task
     written = [schema.text_of(artifact.parts, "") for artifact in task.artifacts if artifact not in before]
@@ -117,7 +136,9 @@ async def send_async(
         state=schema.state_name(root.state),
         task=schema.to_plain(task) if root.exists else None,
         memory=decode(json.loads(memories[None, sent.context_id])),
-        steps=Checkpoint(root.checkpoint).steps(),
+        steps=_results_of(root),
+        usage=_usage_of(root),
+        errors=faults.errors,
         children={key: read_child(child.task) for key, child in sorted(root.children.items())},
         _context_id=task.context_id,
         _tasks=[root, *others] if root.exists else others,
@@ -125,3 +146,18 @@ async def send_async(
         _memories=memories,
         _skipped=server.skipped,
     )
+
+
+def _results_of(task: StoredTask) -> JsonObject:
+    own = [step for step in task.steps if step.position == task.request.message_position and not step.is_only_usage]
+    return Checkpoint(task.checkpoint).results((step.name, step.output) for step in own if step.status == "done")
+
+
+def _usage_of(root: StoredTask) -> dict[str, dict[str, int]]:
+    totals: dict[str, dict[str, int]] = {}
+    for task in root.tree():
+        for model, input_tokens, output_tokens in task.usage:
+            total = totals.setdefault(model, {"input_tokens": 0, "output_tokens": 0})
+            total["input_tokens"] += input_tokens
+            total["output_tokens"] += output_tokens
+    return totals

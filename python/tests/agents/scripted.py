@@ -200,6 +200,7 @@ async def agent(turn):
 a2ad.run(
     agent,
     slots=int(os.environ.get("SLOTS", 64)),
+    resumable=bool(os.environ.get("RESUMABLE")),
     card={"name": "Scripted", "capabilities": {"extensions": [{"uri": "urn:example:loud"}]}},
     on_abandon=lambda task_id, steps: print("abandoned", task_id, *sorted(steps)),
 )

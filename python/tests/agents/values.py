@@ -2,10 +2,9 @@
 
 import asyncio
 import contextvars
+import datetime
 import decimal
 import json
-
-import a2ad
 
 FIRST_HALF, SECOND_HALF = json.loads(r'["\ud83d", "\ude00"]')
 NAMES = ["é" * 135 + ".csv", "é" * 135 + ".txt", "é" * 135 + ".csv", "two\nlines"]
@@ -29,6 +28,7 @@ def awkward():
         "floats": [1.0, -0.0, 0.1, 1e30, 5e-324, float("inf"), float("-inf"), float("nan")],
         "texts": [FIRST_HALF, FIRST_HALF + SECOND_HALF, SECOND_HALF + "é\\n\n", "\0"],
         "lookalikes": [{"a2ad/tuple": [1]}, {"b": 1, "a2ad/int": "0"}, {"a2ad/dict": 1}],
+        "standard": [decimal.Decimal("1.10"), b"\xff", {1, 2}, datetime.date(2026, 1, 2)],
         "deep": nested(123),
     }
 
@@ -103,8 +103,3 @@ def set_up_context():
 
 async def agent(turn):
     return await globals()[turn.text.split()[0]](turn)
-
-
-if __name__ == "__main__":
-    set_up_context()
-    a2ad.run(agent)
