@@ -35,7 +35,8 @@ class OnServer:
 
     def __init__(self, serve, folder, script, agent="agent", slots=64):
         worker = json.dumps(shlex.join([sys.executable, __file__, script, agent, str(slots)]))
-        (folder / "a2ad.toml").write_text(f'worker = {worker}\ncalls = ["self"]\n[agents.self]\nworker = {worker}\n')
+        settings = f'worker = {worker}\ncalls = ["self"]\n'
+        (folder / "a2ad.toml").write_text(f"{settings}[agents.self]\n{settings}")
         self.server = serve("--config", "a2ad.toml")
         self._store = folder / "a2ad.db"
 
