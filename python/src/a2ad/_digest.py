@@ -120,7 +120,9 @@ def _buffer(value: Any) -> bytes:
 class Digester:
     """Hashes all of a value. Functions count by their names, and plain and opaque objects by their types."""
 
-    def __init__(self) -> None:
+    def __init__(self, task_id: str = "") -> None:
+        """The task's own id is left out of every text, since a retry has another."""
+        self._task_id = task_id
         # This counts the functions and plain objects met, since the hash leaves out what they hold.
         self.passed_over = 0
         # Each container is kept beside its hash, so that its id is not used again.
@@ -128,6 +130,8 @@ class Digester:
 
     def digest(self, value: Any, depth: int = 0) -> bytes:
         shape = shape_of(type(value))
+        if self._task_id and type(value) is str and self._task_id in value:
+            return _hash(b"t", map(_scalar, value.split(self._task_id)))
         if shape == "scalar":
             return _scalar(value)
         if shape == "buffer":

@@ -15,8 +15,8 @@ Repeats = dict[tuple[Any, ...], tuple[int, list[Any]]]
 class Identity:
     """The fingerprint covers what must be the same in every run. The hints cover what may drift."""
 
-    def __init__(self, name: str, callee: Callee, repeats: Repeats) -> None:
-        digester = Digester()
+    def __init__(self, name: str, callee: Callee, repeats: Repeats, task_id: str) -> None:
+        digester = Digester(task_id)
         pieces = []
         self._things: list[Any] = [] if _says_nothing(callee.owner) else [callee.owner]
         given = {f"({key})": value for key, value in callee.arguments.items()} | callee.defaults()

@@ -60,7 +60,7 @@ class Invocation:
         self._identity: Identity | None = None
         if step.key is None:
             repeats = self._enclosing._repeats if self._enclosing else steps.repeats
-            self._identity = Identity(step.name, callee, repeats)
+            self._identity = Identity(step.name, callee, repeats, steps.attempt.request.task_id)
             self._fields |= {"fingerprint": self._identity.fingerprint, "hints": self._identity.hints()}
 
     def outcome(self) -> Any:
