@@ -309,7 +309,7 @@ def test_the_step_that_failed_the_task_is_named_along_the_errors_causes(monkeypa
 
 
 def fingerprint(*args, **kwargs):
-    return Identity("step", Callee(lambda a=0, b=0: None, args, kwargs), {}).fingerprint
+    return Identity("step", Callee(lambda a=0, b=0: None, args, kwargs), {}, "").fingerprint
 
 
 def test_a_fingerprint_goes_by_values():
