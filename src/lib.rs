@@ -46,8 +46,9 @@ pub use protocols::GrpcService;
 #[cfg(feature = "jwt")]
 pub use protocols::SigningKey;
 pub use runtime::{
-    Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Limit, Outcome,
-    ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn, Verification,
+    Abandoned, AbandonedStep, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming,
+    Limit, Outcome, ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
+    Verification,
 };
 #[cfg(feature = "tls")]
 pub use server::Tls;

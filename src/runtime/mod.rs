@@ -27,8 +27,8 @@ mod verify;
 pub(crate) mod worker_slots;
 
 pub use api::{
-    Abandoned, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming, Outcome,
-    ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
+    Abandoned, AbandonedStep, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming,
+    Outcome, ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
 };
 
 pub(crate) use agents::*;
@@ -54,6 +54,6 @@ pub(crate) use retry::{Retried, RetryFrom, retry};
 pub(crate) use status::StatusReporter;
 #[cfg(feature = "admin")]
 pub(crate) use status::{AgentStatus, ReplicaStatus};
-pub(crate) use steps::{Next, OpenStep, RunningTry, StepOutcome};
+pub(crate) use steps::{Next, OpenStep, RunningTry, StepOutcome, TryPlace};
 pub(crate) use sweeper::Sweeper;
 pub use verify::Verification;

@@ -66,6 +66,9 @@ pub(crate) struct TurnRequest {
     /// The task that first had the message, if this one is a retry of that.
     #[prost(string, tag = "17")]
     pub(crate) first_task_id: String,
+    /// Every task that this one is a retry of, oldest first.
+    #[prost(string, repeated, tag = "30")]
+    pub(crate) retried_task_ids: Vec<String>,
 }
 
 /// A wait as its agent asked for it, so that a retry can wait for the same.

@@ -125,7 +125,14 @@ pub(super) fn give_up(
 
 /// Gives back an attempt that never began.
 pub(super) fn requeue(task: TaskState, attempt: u32, awaits_worker: bool) -> Transition {
-    enqueue(task, attempt.saturating_sub(1), Some(Effect::Delay(UNCONFIRMED_PAUSE)), awaits_worker)
+    let pause = Effect::Delay(UNCONFIRMED_PAUSE);
+    let (parked, mut effects) =
+        enqueue(task, attempt.saturating_sub(1), Some(pause), awaits_worker);
+    // The worker that gets the turn in the end says whether it is resumable.
+    if attempt == 1 {
+        effects.push(Effect::SetLosses(Losses::default()));
+    }
+    (parked, effects)
 }
 
 /// Gives a turn back to the store. Without a `pause` it keeps its place in the queue, and with one it

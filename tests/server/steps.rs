@@ -240,3 +240,48 @@ async fn usage_makes_no_task_exist() {
     let answer = client.send("hi").await.unwrap();
     assert!(matches!(answer, send_message_response::Payload::Message(_)), "{answer:?}");
 }
+
+async fn pay_within(task: &TaskHandle, effects: &Effects, limit: Duration, is_slow: bool) -> bool {
+    let pay = task.step("pay", (), |it| async move {
+        effects.add(it.idempotency_key());
+        if is_slow { std::future::pending().await } else { Ok(()) }
+    });
+    tokio::time::timeout(limit, pay).await.is_ok()
+}
+
+#[tokio::test]
+async fn a_call_that_follows_an_abandoned_one_keeps_its_key() {
+    let effects = Effects::default();
+    let agent = effects.agent(|task, effects| async move {
+        while effects.all().is_empty() {
+            pay_within(&task, &effects, Duration::from_millis(50), true).await;
+        }
+        assert!(pay_within(&task, &effects, Duration::MAX, false).await);
+        Ok(task.complete())
+    });
+    let (_server, client) = Embedded::of(agent).await;
+    assert_eq!(client.run("go").await.state(), TaskState::Completed);
+    let keys = effects.all();
+    assert_eq!((keys.len(), &keys[0]), (2, &keys[1]));
+}
+
+#[tokio::test]
+async fn a_call_that_was_given_up_for_a_fallback_is_not_made_by_a_rerun() {
+    let effects = Effects::default();
+    let agent = effects.agent(|task, effects| async move {
+        let is_patient = task.wakes() > 0 && task.text() == "patient";
+        let limit = if is_patient { Duration::MAX } else { Duration::from_millis(500) };
+        if !pay_within(&task, &effects, limit, task.wakes() == 0).await {
+            charge(&task, &effects, "green").await?;
+        }
+        if task.wakes() == 0 { wake_at_once(task) } else { Ok(task.complete()) }
+    });
+    let (_server, client) = Embedded::of(agent).await;
+    assert_eq!(client.run("same").await.state(), TaskState::Completed);
+    assert_has(&said(&client.run("patient").await), r#"gave the step "pay" up"#);
+    // Each task has made its payment at most once, and its fallback once.
+    let (fallbacks, keys): (Vec<_>, Vec<_>) =
+        effects.all().into_iter().partition(|it| it == "green");
+    assert_eq!(fallbacks.len(), 2);
+    assert_eq!(keys.len(), std::collections::HashSet::<_>::from_iter(&keys).len());
+}

@@ -96,7 +96,10 @@ pub(super) fn decode_result(text: &str) -> Result<Action, String> {
         }
         _ => return Err("stepResult: it needs one of output, error and abandoned".into()),
     };
-    Ok(Action::EndStep(id, StepEnd::Tried { outcome, hints: Vec::new() }))
+    Ok(Action::EndStep(
+        id,
+        StepEnd::Tried { outcome, hints: Vec::new(), is_still_running: false, keeps_turn: false },
+    ))
 }
 
 pub(super) fn decode_usage(value: Json) -> Result<Action, String> {

@@ -8,7 +8,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Recipient;
 use crate::basics::trace::Trace;
-use crate::runtime::{Next, OpenStep, RunningTry, StepOutcome};
+use crate::runtime::{Next, OpenStep, RunningTry, StepOutcome, TryPlace};
 use crate::task::{StepCall, StepFailure, TryOutcome};
 use crate::{BoxError, TaskHandle};
 
@@ -18,7 +18,18 @@ const MOST_OPEN: usize = 10_000;
 /// What the agent says of a call that it has opened.
 pub(in crate::agents) enum StepEnd {
     /// A try has ended. The call's hints are now these.
-    Tried { outcome: TryOutcome, hints: Vec<u64> },
+    Tried {
+        outcome: TryOutcome,
+        hints: Vec<u64>,
+        /// The try has timed out and cannot be stopped, so it keeps its place under its limit.
+        is_still_running: bool,
+        /// The turn is not to be parked during the pause that follows.
+        keeps_turn: bool,
+    },
+    /// A try that was still running has stopped.
+    Stopped,
+    /// The agent no longer waits for the try, but will end it.
+    Left,
     /// The agent no longer waits for the call.
     Abandoned,
 }
@@ -38,7 +49,11 @@ pub(in crate::agents) enum StepReply {
 
 /// The calls that the agent has opened, by the ids that it gave them.
 #[derive(Default)]
-pub(super) struct OpenCalls(Arc<Mutex<HashMap<u64, OpenCall>>>);
+pub(super) struct OpenCalls {
+    calls: Arc<Mutex<HashMap<u64, OpenCall>>>,
+    /// The places of tries that have ended and still run.
+    lingering: Mutex<HashMap<u64, Vec<TryPlace>>>,
+}
 
 struct OpenCall {
     running: Option<RunningTry>,
@@ -53,7 +68,7 @@ impl OpenCalls {
         call: StepCall,
         recipient: Arc<dyn Recipient>,
     ) -> Result<(), BoxError> {
-        let problem = match &*self.0.lock() {
+        let problem = match &*self.calls.lock() {
             calls if calls.contains_key(&id) => Some("has the id of an open one".into()),
             calls if calls.len() >= MOST_OPEN => {
                 Some(format!("passes the limit of {MOST_OPEN} at once"))
@@ -65,28 +80,42 @@ impl OpenCalls {
         }
         let step = task.open_step(call).await?;
         // The lock keeps the replies from starting before their call is known.
-        let mut calls = self.0.lock();
-        let replies = tokio::spawn(reply(self.0.clone(), id, step, recipient));
+        let mut calls = self.calls.lock();
+        let replies = tokio::spawn(reply(self.calls.clone(), id, step, recipient));
         calls.insert(id, OpenCall { running: None, _replies: AbortOnDropHandle::new(replies) });
         Ok(())
     }
 
     /// The outcome is queued for the store when this returns, so the turn may end at once.
     pub(super) fn end(&self, id: u64, end: StepEnd) -> Result<(), BoxError> {
-        let StepEnd::Tried { outcome, hints } = end else {
-            self.0.lock().remove(&id);
-            return Ok(());
-        };
-        let running = self.0.lock().get_mut(&id).and_then(|call| call.running.take());
-        let running = running.ok_or_else(|| format!("the step's call {id} has no try to end"))?;
-        Ok(running.end(outcome, &hints)?)
+        match end {
+            StepEnd::Abandoned => drop(self.calls.lock().remove(&id)),
+            StepEnd::Left => {
+                if let Some(running) = self.calls.lock().get(&id).and_then(|it| it.running.as_ref())
+                {
+                    running.leave();
+                }
+            }
+            StepEnd::Stopped => drop(self.lingering.lock().get_mut(&id).and_then(Vec::pop)),
+            StepEnd::Tried { outcome, hints, is_still_running, keeps_turn } => {
+                let running = self.calls.lock().get_mut(&id).and_then(|call| call.running.take());
+                let mut running =
+                    running.ok_or_else(|| format!("the step's call {id} has no try to end"))?;
+                if is_still_running {
+                    self.lingering.lock().entry(id).or_default().push(running.place());
+                }
+                running.keeps_turn = keeps_turn;
+                running.end(outcome, &hints)?;
+            }
+        }
+        Ok(())
     }
 }
 
 impl Drop for OpenCalls {
     /// The calls' tasks share the map, so it has to be emptied in order to stop them.
     fn drop(&mut self) {
-        self.0.lock().clear();
+        self.calls.lock().clear();
     }
 }
 

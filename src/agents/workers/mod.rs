@@ -25,7 +25,9 @@ use crate::proto::worker::{self, FromServer};
 use crate::runtime::{
     HostContext, LocalControl, NewWorker, Revoked, Suspect, WorkerHost, WorkerStatus,
 };
-use crate::{Abandoned, Agent, AgentConfig, AgentResult, BoxError, JsonText, SetupError, Turn};
+use crate::{
+    Abandoned, AbandonedStep, Agent, AgentConfig, AgentResult, BoxError, SetupError, Turn,
+};
 
 /// An agent whose turns are run by workers, which speak the protocol in `proto/worker.proto`.
 ///
@@ -140,7 +142,11 @@ impl Agent for WorkerAgent {
     }
 
     async fn abandon(&self, task: Abandoned) -> Result<(), BoxError> {
-        let result = |(name, json): (_, JsonText)| worker::StepResult { name, output: json.into() };
+        let result = |AbandonedStep { name, idempotency_key, output }| worker::AbandonedStep {
+            name,
+            idempotency_key,
+            output: output.map(String::from).unwrap_or_default(),
+        };
         let steps = Vec::from_iter(task.steps().await?.into_iter().map(result));
         if task.checkpoint.is_none() && steps.is_empty() {
             return Ok(());

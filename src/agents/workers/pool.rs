@@ -40,7 +40,7 @@ struct Member {
     worker: Arc<Worker>,
     slots: usize,
     running: usize,
-    /// How many of the running turns have awaited a child or used a shared limit, so that their slots may be lent.
+    /// How many of the running turns have awaited a child or begun a step that may wait, so that their slots may be lent.
     lenders: usize,
     is_draining: bool,
     /// It has lost its access, so it gets no turn even in a lent slot.

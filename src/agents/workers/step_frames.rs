@@ -16,6 +16,7 @@ pub(super) fn decode_begin(begin: BeginStep) -> Result<Action, String> {
     let arguments = if begin.fingerprint.is_empty() { &begin.input } else { &begin.fingerprint };
     let mut call = StepCall::new(begin.name, begin.key, arguments, &begin.input);
     call.hints = StepCall::hash_hints(&begin.hints);
+    call.firm_hints = begin.firm_hints;
     call.is_alone = begin.is_alone;
     call.parent = begin.parent;
     call.retries = check_retries(begin.attempts, begin.backoff_seconds, begin.max_backoff_seconds)?;
@@ -27,6 +28,8 @@ pub(super) fn decode_begin(begin: BeginStep) -> Result<Action, String> {
 pub(super) fn decode_end(end: EndStep) -> Result<Action, String> {
     let outcome = match end.outcome.ok_or("it needs an output, an error or `abandoned`")? {
         Outcome::Abandoned(_) => return Ok(Action::EndStep(end.call, StepEnd::Abandoned)),
+        Outcome::Left(_) => return Ok(Action::EndStep(end.call, StepEnd::Left)),
+        Outcome::Stopped(_) => return Ok(Action::EndStep(end.call, StepEnd::Stopped)),
         Outcome::Output(json) => {
             TryOutcome::Output(JsonText::new(json).map_err(|it| format!("output: {it}"))?.into())
         }
@@ -37,7 +40,8 @@ pub(super) fn decode_end(end: EndStep) -> Result<Action, String> {
         }
     };
     let hints = StepCall::hash_hints(&end.hints);
-    Ok(Action::EndStep(end.call, StepEnd::Tried { outcome, hints }))
+    let EndStep { call, is_still_running, keeps_turn, .. } = end;
+    Ok(Action::EndStep(call, StepEnd::Tried { outcome, hints, is_still_running, keeps_turn }))
 }
 
 pub(super) fn decode_usage(usage: worker::Usage) -> Action {

@@ -66,6 +66,7 @@ async fn hand_over<'a>(
     let is_rerun = turn.is_rerun();
     let mut frame = frames::encode_turn(input);
     frame.id = assignment.id;
+    frame.retried_task_ids = turn.retried_task_ids().into();
     frame.trace = turn.trace_headers().map(|(name, value)| (name.into(), value.into())).collect();
     // The reads are boxed, so that a first message does not carry the space for them.
     if turn.task().is_some() && worker.starts_afresh && turn.wakes() == 0 {
@@ -131,7 +132,7 @@ impl Reporter for RunningTurn<'_> {
             self.assignment.worker.suspects.begin_await(self.assignment.id);
             self.outbox.awaited_children.fetch_add(1, Ordering::Relaxed);
         }
-        if matches!(&report.action, Some(Action::BeginStep(_, call)) if !call.limit.is_empty()) {
+        if matches!(&report.action, Some(Action::BeginStep(_, call)) if call.may_wait_long()) {
             self.assignment.lend();
         }
         Ok(report)

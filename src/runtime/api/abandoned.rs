@@ -12,7 +12,7 @@ use crate::basics::allowance::Allowance;
 use crate::error::BoxError;
 use crate::proto::JsonText;
 use crate::runtime::TaskWriter;
-use crate::task::StepStatus;
+use crate::task::{PlacedStep, StepHeader, StepStatus};
 
 /// A task that the server has ended, whether a turn was running or not.
 #[non_exhaustive]
@@ -26,39 +26,63 @@ pub struct Abandoned {
     pub(in crate::runtime) allowance: Allowance,
 }
 
+/// A step of an abandoned task that has had its effect, or may have.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct AbandonedStep {
+    /// The step's name.
+    pub name: String,
+    /// The key that its tries were given.
+    pub idempotency_key: String,
+    /// Its result, or `None` if it was cut short.
+    pub output: Option<JsonText>,
+}
+
 impl Abandoned {
-    /// The names and results of the steps for the latest message that had any, oldest first. If they are
-    /// larger than one event may be, the oldest are left out.
-    pub async fn steps(&self) -> Result<Vec<(String, JsonText)>, BoxError> {
+    /// The steps of the latest message that had any, oldest first and without those that failed. If they
+    /// are larger than one event may be, the oldest are left out.
+    pub async fn steps(&self) -> Result<Vec<AbandonedStep>, BoxError> {
         let task = self.writer.id;
         let reader = &self.writer.replica.reader;
-        let counts = reader.count_steps(task).await?;
-        if counts.last == 0 {
-            return Ok(Vec::new());
-        }
+        let size_of = |step: &StepHeader| step.body_size as usize + step.name.len();
         let mut latest = VecDeque::new();
+        let mut latest_position = 0;
         let mut size = 0;
-        let mut headers = pin!(reader.step_headers(task, Some(counts.last_position)));
-        while let Some((number, step)) = headers.try_next().await? {
-            if step.status() != StepStatus::Done || step.is_only_usage {
+        let mut steps = pin!(reader.steps(task, None));
+        while let Some(PlacedStep { number, position, header }) = steps.try_next().await? {
+            let is_over = matches!(header.status(), StepStatus::Failed | StepStatus::Reopened);
+            if is_over || header.is_only_usage || position < latest_position {
                 continue;
             }
-            size += step.body_size as usize + step.name.len();
-            latest.push_back((number, step));
+            if position > latest_position {
+                latest_position = position;
+                latest.clear();
+                size = 0;
+            }
+            size += size_of(&header);
+            latest.push_back((number, header));
             while size > reader.event_size_limit
                 && let Some((_, oldest)) = latest.pop_front()
             {
-                size -= oldest.body_size as usize + oldest.name.len();
+                size -= size_of(&oldest);
             }
         }
         self.allowance.wait_for(size).await?;
-        let mut results = Vec::new();
+        let mut found = Vec::new();
         for (number, step) in latest {
-            let mut reserved = reader.budget.open(&self.writer.scope.caller);
-            let body = reader.step_body(task, number, &step, &mut reserved).await?;
-            results.push((step.name, JsonText::stored(body.output.as_bytes())?));
+            let mut output = None;
+            if step.status() == StepStatus::Done {
+                let mut reserved = reader.budget.open(&self.writer.scope.caller);
+                let body = reader.step_body(task, number, &step, &mut reserved).await?;
+                output = Some(JsonText::stored(body.output.as_bytes())?);
+            }
+            found.push(AbandonedStep {
+                name: step.name,
+                idempotency_key: step.idempotency_key,
+                output,
+            });
         }
-        Ok(results)
+        Ok(found)
     }
 }
 

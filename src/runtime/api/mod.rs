@@ -12,7 +12,7 @@ mod steps;
 mod turn;
 mod undo;
 
-pub use abandoned::Abandoned;
+pub use abandoned::{Abandoned, AbandonedStep};
 pub use agent::{Agent, AgentResult, Outcome, Stopped};
 pub use children::Call;
 pub use file::FileStream;

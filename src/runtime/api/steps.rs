@@ -306,6 +306,10 @@ impl Incoming {
         self.attempt.turn.writer.read(|it| it.losses.is_resumable)
     }
 
+    pub(crate) fn retried_task_ids(&self) -> &[String] {
+        &self.attempt.request.retried_task_ids
+    }
+
     /// Names the step whose error is the cause, if the task fails. 0 says that no step's is.
     pub(crate) fn blame_step(&self, number: u32) {
         self.attempt.turn.writer.blame_step(number);

@@ -1,13 +1,12 @@
 //! One limit on this replica: the tries that hold its places, and those that wait.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use metrics::{Gauge, Histogram, gauge, histogram};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
-use uuid::Uuid;
 
 use super::Limit;
 use super::line::Line;
@@ -27,7 +26,7 @@ pub(super) struct Gate {
 #[derive(Default)]
 struct State {
     limit: Limit,
-    holders: BTreeMap<u64, Applicant>,
+    holders: BTreeSet<u64>,
     outer: Line<Waiter>,
     nested: Line<Waiter>,
     last_ticket: u64,
@@ -35,27 +34,8 @@ struct State {
     has_changed: bool,
 }
 
-/// The step whose try holds a place or waits.
-#[derive(Clone, Debug)]
-#[expect(dead_code, reason = "the task and the step are only shown")]
-pub(crate) struct Applicant {
-    pub(crate) caller: Arc<str>,
-    pub(crate) task: Uuid,
-    pub(crate) step: u32,
-}
-
-/// A limit as this replica sees it.
-#[derive(Debug)]
-#[expect(dead_code, reason = "the console does not show limits")]
-pub(crate) struct LimitStatus {
-    pub(crate) name: String,
-    pub(crate) limit: Limit,
-    pub(crate) holders: Vec<Applicant>,
-    pub(crate) waiters: Vec<Applicant>,
-}
-
 struct Waiter {
-    applicant: Applicant,
+    caller: Arc<str>,
     admit: oneshot::Sender<Ticket>,
 }
 
@@ -97,7 +77,7 @@ impl Gate {
     /// Waits until a try may start. `around` is the permit of the nearest step around it under this limit.
     pub(super) async fn enter(
         self: &Arc<Self>,
-        applicant: Applicant,
+        caller: Arc<str>,
         around: Option<Arc<LimitPermit>>,
     ) -> Option<LimitPermit> {
         let began = Instant::now();
@@ -110,7 +90,7 @@ impl Gate {
         let ticket = if is_nested && limit.spacing().is_none() {
             None
         } else {
-            Some(self.wait_in_line(applicant, is_nested).await?)
+            Some(self.wait_in_line(caller, is_nested).await?)
         };
         self.wait_seconds.record(began.elapsed());
         Some(LimitPermit {
@@ -121,17 +101,12 @@ impl Gate {
         })
     }
 
-    async fn wait_in_line(
-        self: &Arc<Self>,
-        applicant: Applicant,
-        is_nested: bool,
-    ) -> Option<Ticket> {
+    async fn wait_in_line(self: &Arc<Self>, caller: Arc<str>, is_nested: bool) -> Option<Ticket> {
         let (admit, admitted) = oneshot::channel();
-        let caller = applicant.caller.clone();
         let number = self.update(|state| {
             state.last_ticket += 1;
             let line = if is_nested { &mut state.nested } else { &mut state.outer };
-            line.push(&caller, state.last_ticket, Waiter { applicant, admit });
+            line.push(&caller, state.last_ticket, Waiter { caller: caller.clone(), admit });
             state.last_ticket
         });
         let _in_line = Ticket { gate: self.clone(), caller, number, is_admitted: false };
@@ -148,11 +123,10 @@ impl Gate {
             }
             let (number, waiter) = state.outer.pop()?;
             *places -= 1;
-            state.holders.insert(number, waiter.applicant.clone());
+            state.holders.insert(number);
             Some((number, waiter))
         });
-        let Some((number, Waiter { applicant, admit })) = next else { return false };
-        let caller = applicant.caller;
+        let Some((number, Waiter { caller, admit })) = next else { return false };
         // If the try has just left, dropping its ticket frees the place.
         drop(admit.send(Ticket { gate: self.clone(), caller, number, is_admitted: true }));
         true
@@ -178,17 +152,6 @@ impl Gate {
             outer: state.outer.waiting(),
             nested: state.nested.waiting(),
         })
-    }
-
-    pub(super) fn status(&self) -> LimitStatus {
-        let state = self.state.lock();
-        let waiters = state.outer.waiters().chain(state.nested.waiters());
-        LimitStatus {
-            name: self.name.clone(),
-            limit: state.limit,
-            holders: state.holders.values().cloned().collect(),
-            waiters: waiters.map(|it| it.applicant.clone()).collect(),
-        }
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {

@@ -83,10 +83,6 @@ impl<T> Line<T> {
         let unserved = next.map(|(since, _)| since.elapsed().as_micros() as i64).collect();
         Waiting { tries: self.len.min(STATED_TRIES) as i64, unserved }
     }
-
-    pub(super) fn waiters(&self) -> impl Iterator<Item = &T> {
-        self.order.values().flat_map(|(_, caller)| self.callers[caller].waiters.values())
-    }
 }
 
 #[cfg(test)]

@@ -15,8 +15,8 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 pub(crate) use broker::LimitBroker;
-pub(super) use gate::{Applicant, LimitPermit};
-use gate::{Gate, LimitStatus};
+use gate::Gate;
+pub(super) use gate::LimitPermit;
 pub use settings::Limit;
 
 use crate::error::{Error, Result};
@@ -74,17 +74,11 @@ impl Limits {
     pub(super) async fn acquire(
         &self,
         name: &str,
-        applicant: Applicant,
+        caller: Arc<str>,
         around: Option<Arc<LimitPermit>>,
     ) -> Option<LimitPermit> {
         let gate = self.table.lock().gate(name)?.clone();
-        gate.enter(applicant, around).await
-    }
-
-    /// Each limit, with the tries that hold its places and wait for them on this replica.
-    #[expect(dead_code, reason = "the console does not show limits")]
-    pub(crate) fn status(&self) -> Vec<LimitStatus> {
-        self.gates_after(0).iter().map(|gate| gate.status()).collect()
+        gate.enter(caller, around).await
     }
 
     /// The gates in the order in which they were made, without the first `known`.

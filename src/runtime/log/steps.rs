@@ -1,6 +1,6 @@
 //! Reading a task's steps, within the memory budget.
 
-use futures_util::Stream;
+use futures_util::{Stream, TryStreamExt};
 use uuid::Uuid;
 
 use super::LogReader;
@@ -26,19 +26,29 @@ impl LogReader {
         Ok(counts)
     }
 
-    /// The numbers and headers of a task's steps in order: all of them, or those at one position.
+    /// As [`steps`](Self::steps), with only their numbers and headers.
     pub(crate) fn step_headers(
         &self,
         task: Uuid,
         position: Option<i64>,
     ) -> impl Stream<Item = Result<(u32, StepHeader)>> {
+        self.steps(task, position).map_ok(|step| (step.number, step.header))
+    }
+
+    /// A task's steps in order: all of them, or those at one position.
+    pub(crate) fn steps(
+        &self,
+        task: Uuid,
+        position: Option<i64>,
+    ) -> impl Stream<Item = Result<PlacedStep>> {
         async_stream::try_stream! {
             let mut next = Some(0);
             while let Some(after) = next {
                 let rows = self.store.steps(StepRange { task, position, after, limit: PAGE }).await?;
                 next = rows.get(PAGE as usize - 1).map(|last| last.number);
                 for row in rows {
-                    yield (row.number, row.decode_header(task)?);
+                    let header = row.decode_header(task)?;
+                    yield PlacedStep { number: row.number, position: row.position, header };
                 }
             }
         }
@@ -46,18 +56,7 @@ impl LogReader {
 
     /// All of a task's steps in order, without their bodies.
     pub(crate) async fn placed_steps(&self, task: Uuid) -> Result<Vec<PlacedStep>> {
-        let mut steps = Vec::new();
-        let mut next = Some(0);
-        while let Some(after) = next {
-            let rows =
-                self.store.steps(StepRange { task, position: None, after, limit: PAGE }).await?;
-            next = rows.get(PAGE as usize - 1).map(|last| last.number);
-            for row in rows {
-                let header = row.decode_header(task)?;
-                steps.push(PlacedStep { number: row.number, position: row.position, header });
-            }
-        }
-        Ok(steps)
+        self.steps(task, None).try_collect().await
     }
 
     /// Reads a step's body, and adds its memory to `reserved` first.

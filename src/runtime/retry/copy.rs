@@ -124,8 +124,6 @@ async fn copy_step(draft: &mut Draft<'_>, old: &Head, step: PlacedStep) -> Resul
         header.body_size = body.encoded_len() as u64;
     }
     header.is_inherited = true;
-    // The agent may have named the step after its task.
-    header.name = header.name.replace(&old.id.to_string(), &draft.id().to_string());
     draft.add_step(StepRow::new(draft.id(), number, position, &header, Some(&body))).await
 }
 

@@ -80,6 +80,9 @@ impl Plan {
             return Ok(None);
         }
 
+        let mut retried_task_ids =
+            stored.as_ref().map(|it| it.retried_task_ids.clone()).unwrap_or_default();
+        retried_task_ids.push(old.id.to_string());
         let mut plan = Self {
             request: past.first.clone(),
             past,
@@ -95,6 +98,7 @@ impl Plan {
             plan.start_over(stored);
         }
         plan.request.parent = parent.map(Box::new);
+        plan.request.retried_task_ids = retried_task_ids;
         plan.request.dedupe_key = None;
         plan.request.webhook = None;
         Ok(Some(plan))

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{State, StepChange};
+use crate::basics::backoff::Backoff;
 use crate::error::Error;
 use crate::proto::new_id;
 use crate::runtime::attempt::Attempt;
@@ -31,30 +32,43 @@ impl Attempt {
         state: &mut State,
         call: &StepCall,
         ticket: Ticket,
+        has_looked: bool,
     ) -> Result<Option<u32>, Stopped> {
-        let number = match state.ledger.find(call) {
+        // Equal calls take their steps in order.
+        let earlier = (ticket.group, 0)..(ticket.group, ticket.number);
+        let is_first = state.waiting.range(earlier).next().is_none();
+        if !is_first && has_looked {
+            return Ok(None);
+        }
+        let found = state.ledger.find(call);
+        let number = match found {
             Match::New => return self.add_step(state, call).map(Some),
-            Match::Same(number) => number,
+            // The step's last call is still open, and may yet bring its outcome.
+            Match::Same(number) | Match::Unkeyed(number) | Match::Likely(number)
+                if state.held.contains(&number) =>
+            {
+                return Ok(None);
+            }
+            Match::Same(number) | Match::Unkeyed(number) => number,
+            Match::Likely(_) if !is_first => return Ok(None),
+            Match::Likely(number) if call.is_alone || state.has_guessed => number,
             Match::Likely(number) | Match::Doubtful(number)
-                if !call.is_alone && state.may_yet_be_claimed(number, ticket) =>
+                if !call.is_alone && state.may_yet_be_claimed(number, ticket.since) =>
             {
                 return Ok(None);
             }
             Match::Likely(number) => {
-                // Equal calls take their steps in order.
-                if state
-                    .waiting
-                    .range((ticket.group, 0)..(ticket.group, ticket.number))
-                    .next()
-                    .is_some()
-                {
-                    return Ok(None);
-                }
-                state.ledger.claim(number, call);
-                return Ok(Some(number));
+                state.has_guessed = true;
+                number
             }
             Match::Doubtful(number) => {
-                return Err(self.fail_in_doubt(call, number, "had other arguments"));
+                let had_key = state.ledger.get(number).is_some_and(|it| !it.key.is_empty());
+                let problem = match (had_key, call.key.is_empty()) {
+                    (true, _) => "had a key",
+                    (false, false) => "had other arguments and no key",
+                    (false, true) => "had other arguments",
+                };
+                return Err(self.fail_in_doubt(call, number, problem));
             }
             Match::Taken(number) => {
                 let problem = "was taken for an earlier call with the same arguments";
@@ -63,7 +77,43 @@ impl Attempt {
         };
         state.ledger.claim(number, call);
         state.last_claim = Instant::now();
+        if let (Match::Unkeyed(_), Some(step)) = (found, state.ledger.get(number)) {
+            let header = StepHeader {
+                key: call.key.clone(),
+                fingerprint: call.fingerprint.clone(),
+                hints: Vec::new(),
+                ..step.clone()
+            };
+            let change = StepChange { number, header, body: None, usage: None };
+            self.write_step(&mut state.ledger, Input::Accept, change)?;
+        }
         Ok(Some(number))
+    }
+
+    /// Holds back a call that the agent gave up in an earlier run, as after a timeout of its own, before it
+    /// went on. It is expected to do so again. Making the call now could add its effect to that of its fallback.
+    pub(super) async fn hold_if_passed(&self, call: &StepCall, number: u32) -> Result<(), Stopped> {
+        let began = Instant::now();
+        let mut backoff = Backoff::short();
+        loop {
+            {
+                let state = self.step_state();
+                if !state.ledger.was_passed(number) {
+                    return Ok(());
+                }
+                let waited =
+                    Duration::from_micros(state.ledger.get(number).map_or(0, |it| it.waited));
+                if began.elapsed() > waited && !state.may_yet_be_claimed(number, began + waited) {
+                    break;
+                }
+            }
+            backoff.wait().await;
+        }
+        Err(self.fail_for_step(format!(
+            "An earlier run gave the step {:?} up and went on, and this run still waits for it. It was \
+             not run. Give the step a timeout of its own, whose error is stored.",
+            call.name
+        )))
     }
 
     /// The step is stored at once, so that the stored numbers have no gap.
@@ -98,6 +148,7 @@ impl Attempt {
         }
         header.set_status(Running);
         header.is_inherited = false;
+        header.abandoned_after = 0;
         header.wakes = self.request.wakes;
         header.checkpoint_mark = self.checkpoint_mark.load(Ordering::Relaxed);
         header.tries = header.tries.saturating_add(1);
@@ -110,12 +161,15 @@ impl Attempt {
     }
 
     fn fail_in_doubt(&self, call: &StepCall, number: u32, problem: &str) -> Stopped {
-        let text = format!(
+        self.fail_for_step(format!(
             "The step {:?} cannot be told from step {number} of an earlier run, which {problem}. It was \
              not run. Give the step a key that says which call it is, or move whatever changes between \
              runs, such as the time, inside the step.",
             call.name
-        );
+        ))
+    }
+
+    fn fail_for_step(&self, text: String) -> Stopped {
         self.turn.writer.blame_step(0);
         self.turn.fail(StopReason::Failed, text);
         self.stopped()
@@ -127,9 +181,9 @@ impl Attempt {
 }
 
 impl State {
-    fn may_yet_be_claimed(&self, number: u32, ticket: Ticket) -> bool {
+    fn may_yet_be_claimed(&self, number: u32, since: Instant) -> bool {
         let [least, most] = PATIENCE;
         let lead = Duration::from_micros(self.ledger.get(number).map_or(0, |it| it.lead));
-        self.last_claim.max(ticket.since).elapsed() < least.saturating_add(lead).min(most)
+        self.last_claim.max(since).elapsed() < least.saturating_add(lead).min(most)
     }
 }

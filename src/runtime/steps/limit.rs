@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use super::State;
 use crate::runtime::Stopped;
 use crate::runtime::attempt::Attempt;
-use crate::runtime::limits::{Applicant, LimitPermit};
+use crate::runtime::limits::LimitPermit;
 use crate::task::StepCall;
 
 /// A turn lends its slot once a try has waited this long, so that it keeps no other caller's turn from running.
@@ -26,9 +26,9 @@ impl Attempt {
             return Ok(None);
         }
         let writer = &self.turn.writer;
-        let applicant = Applicant { caller: writer.scope.caller.clone(), task: writer.id, step };
+        let caller = writer.scope.caller.clone();
         let around = self.step_state().permit_around(call);
-        let mut acquired = pin!(writer.replica.limits.acquire(&call.limit, applicant, around));
+        let mut acquired = pin!(writer.replica.limits.acquire(&call.limit, caller, around));
         let permit = match timeout(LONG_WAIT, &mut acquired).await {
             Ok(permit) => permit,
             Err(_) => {

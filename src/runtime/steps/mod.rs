@@ -20,7 +20,7 @@ use prost::Message as _;
 use tokio::time::Instant;
 
 pub(crate) use open::{Next, OpenStep, StepOutcome};
-pub(crate) use running::RunningTry;
+pub(crate) use running::{RunningTry, TryPlace};
 
 use super::attempt::Attempt;
 use super::limits::LimitPermit;
@@ -41,6 +41,8 @@ pub(super) struct Steps {
 
 struct State {
     ledger: Ledger,
+    /// The steps that open calls have claimed.
+    held: HashSet<u32>,
     /// The steps that are under way and not between tries.
     working: HashSet<u32>,
     /// How many calls are open inside each step that has any.
@@ -52,6 +54,8 @@ struct State {
     /// The calls that have no step yet, by their groups and in the order in which they came.
     waiting: BTreeSet<(u128, u64)>,
     calls: u64,
+    /// A call has waited in vain for another to claim a step with other hints, so later ones do not.
+    has_guessed: bool,
     /// When a call last claimed a step that an earlier run has left.
     last_claim: Instant,
     /// When a call was last opened or closed.
@@ -75,12 +79,14 @@ impl Steps {
         }
         let state = State {
             ledger,
+            held: HashSet::new(),
             working: HashSet::new(),
             open_inside: HashMap::new(),
             permits: HashMap::new(),
             pauses: BTreeSet::new(),
             waiting: BTreeSet::new(),
             calls: 0,
+            has_guessed: false,
             last_claim: Instant::now(),
             last_change: Instant::now(),
         };

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
+use super::StepChange;
 use super::claim::Ticket;
 use super::running::{RunningTry, TryEnd};
 use crate::basics::backoff::Backoff;
@@ -22,7 +23,7 @@ const LONG_PAUSE: Duration = Duration::from_secs(3);
 /// A turn that has done nothing for this long is taken to be waiting for its steps.
 const QUIET: Duration = Duration::from_millis(500);
 
-/// A call that the agent waits for. If this is dropped, its step stays unfinished.
+/// A call that the agent waits for. If this is dropped, its step stays unfinished, and the next equal call goes on with it.
 pub(crate) struct OpenStep {
     attempt: Arc<Attempt>,
     call: Arc<StepCall>,
@@ -55,7 +56,9 @@ impl Attempt {
     ) -> Result<OpenStep, Stopped> {
         let checked = call.check().and_then(|()| self.turn.replica().limits.check(&call.limit));
         checked.map_err(|error| self.refuse_step(&call, error))?;
-        compute_if(call.arguments.len() > HEAVY_BYTES, || call.identify(&self.task_id)).await;
+        let ids = self.request.retried_task_ids.iter().chain([&self.task_id]);
+        let ids = Vec::from_iter(ids.map(String::as_str));
+        compute_if(call.arguments.len() > HEAVY_BYTES, || call.identify(&ids)).await;
         let mut state = self.steps_with_room().await?.state.lock();
         if call.parent != 0 && state.ledger.get(call.parent).is_none() {
             return Err(self.refuse_step(&call, Error::invalid("parent", "names no step")));
@@ -69,7 +72,7 @@ impl Attempt {
         let attempt = self.clone();
         let mut step =
             OpenStep { attempt, call: call.into(), ticket, number: 0, try_end: None, due: None };
-        step.claim()?;
+        step.claim(false)?;
         Ok(step)
     }
 }
@@ -96,13 +99,21 @@ impl OpenStep {
 
     async fn advance(&mut self) -> Result<Next, Stopped> {
         let mut backoff = Backoff::short();
-        while !self.claim()? {
+        while !self.claim(true)? {
             backoff.wait().await;
         }
+        let mut keeps_turn = false;
         if let Some(try_end) = self.try_end.take() {
             // The sender is dropped unused only if the turn is over, or the agent has abandoned the call.
-            if try_end.await.map_err(|_| self.attempt.stopped())? == TryEnd::Last {
-                return self.attempt.flush().await.map(|()| Next::Finish(StepOutcome::Recorded));
+            match try_end.await.map_err(|_| self.attempt.stopped())? {
+                TryEnd::Retry { keeps_turn: keeps } => keeps_turn = keeps,
+                TryEnd::Last => {
+                    return self
+                        .attempt
+                        .flush()
+                        .await
+                        .map(|()| Next::Finish(StepOutcome::Recorded));
+                }
             }
         }
         let (header, is_finished, has_begun) = {
@@ -114,8 +125,11 @@ impl OpenStep {
         if is_finished {
             return self.replay(&header).await.map(Next::Finish);
         }
+        if header.abandoned_after > 0 {
+            self.attempt.hold_if_passed(&self.call, self.number).await?;
+        }
         if header.status() == StepStatus::Pausing {
-            self.pause_until(header.due).await?;
+            self.pause_until(header.due, keeps_turn).await?;
         }
         if !has_begun {
             let mut state = self.attempt.step_state();
@@ -130,12 +144,14 @@ impl OpenStep {
     }
 
     /// Returns whether the call has its step.
-    fn claim(&mut self) -> Result<bool, Stopped> {
+    fn claim(&mut self, has_looked: bool) -> Result<bool, Stopped> {
         if self.number == 0 {
             let mut state = self.attempt.step_state();
-            let claimed = self.attempt.claim_step(&mut state, &self.call, self.ticket)?;
+            let claimed =
+                self.attempt.claim_step(&mut state, &self.call, self.ticket, has_looked)?;
             let Some(number) = claimed else { return Ok(false) };
             state.waiting.remove(&(self.ticket.group, self.ticket.number));
+            state.held.insert(number);
             self.number = number;
         }
         Ok(true)
@@ -146,10 +162,8 @@ impl OpenStep {
         let reader = &writer.replica.reader;
         // A wake that finds its first step done has said where its side effects are, too.
         self.attempt.write(Input::Accept, Staged { is_resumable: true, ..Staged::default() })?;
-        // The outcome may be this attempt's own, from an earlier try of the step around it.
-        if header.parent != 0 {
-            self.attempt.flush().await?;
-        }
+        // The outcome may be this attempt's own, from an earlier call.
+        self.attempt.flush().await?;
         let read = || async {
             let mut reserved = reader.budget.open(&writer.scope.caller);
             let body = reader.step_body(writer.id, self.number, header, &mut reserved).await?;
@@ -164,23 +178,27 @@ impl OpenStep {
         Ok(StepOutcome::Replayed(outcome, reserved))
     }
 
-    /// Waits for the next try. If the whole turn would only wait for long, it is parked instead.
-    async fn pause_until(&mut self, due: i64) -> Result<(), Stopped> {
+    /// Waits for the next try. If the whole turn would only wait for long, it is parked instead, unless the
+    /// agent `keeps_turn`. A turn that stays lends its slot.
+    async fn pause_until(&mut self, due: i64, keeps_turn: bool) -> Result<(), Stopped> {
         let attempt = self.attempt.clone();
         let writer = &attempt.turn.writer;
-        let may_run_again = attempt.turn.agent.rules.max_attempts != Some(1);
+        let may_park = !keeps_turn && attempt.turn.agent.rules.max_attempts != Some(1);
         attempt.step_state().pauses.insert((due, self.number));
         self.due = Some(due);
-        while may_run_again && time_until(due) > LONG_PAUSE + QUIET {
+        let is_long = time_until(due) > LONG_PAUSE;
+        let _loan = if is_long { Some(attempt.lend_slot().await) } else { None };
+        // Parking stops any silent work outside steps, so each run gives that more time than the last.
+        let runs = if self.call.is_alone { 0 } else { attempt.number.saturating_sub(1).min(5) };
+        let quiet = QUIET * 4_u32.pow(runs);
+        while may_park && time_until(due) > LONG_PAUSE + quiet {
             let events = writer.read(|it| it.progress.at.seq);
-            sleep(QUIET).await;
-            if let Some(pause) = self.long_pause()
+            sleep(quiet).await;
+            if let Some(pause) = self.long_pause(quiet)
                 && events == writer.read(|it| it.progress.at.seq)
             {
-                attempt.write(
-                    Input::Pause(pause),
-                    Staged { is_resumable: true, ..Staged::default() },
-                )?;
+                let staged = Staged { is_resumable: true, ..Staged::default() };
+                attempt.write(Input::Pause(pause), staged)?;
                 return Err(attempt.stopped());
             }
         }
@@ -190,12 +208,13 @@ impl OpenStep {
     }
 
     /// How long it is until any step has something to do, if that is long.
-    fn long_pause(&self) -> Option<Duration> {
+    fn long_pause(&self, quiet: Duration) -> Option<Duration> {
         let state = self.attempt.step_state();
         // A step with an open call inside it is waiting for that call.
-        let is_idle = state.working.iter().all(|number| state.open_inside.contains_key(number));
+        let is_idle = state.waiting.is_empty()
+            && state.working.iter().all(|number| state.open_inside.contains_key(number));
         let pause = time_until(state.pauses.first()?.0);
-        (is_idle && state.last_change.elapsed() >= QUIET && pause >= LONG_PAUSE).then_some(pause)
+        (is_idle && state.last_change.elapsed() >= quiet && pause >= LONG_PAUSE).then_some(pause)
     }
 }
 
@@ -208,7 +227,23 @@ impl Drop for OpenStep {
         let mut state = self.attempt.step_state();
         state.last_change = Instant::now();
         state.waiting.remove(&(self.ticket.group, self.ticket.number));
+        state.held.remove(&self.number);
         state.working.remove(&self.number);
+        if let Some(step) = state.ledger.get(self.number).filter(|it| !state.ledger.is_finished(it))
+        {
+            let header = StepHeader {
+                abandoned_after: state.ledger.last_number(),
+                waited: self.ticket.since.elapsed().as_micros() as u64,
+                ..step.clone()
+            };
+            let is_first_time = step.abandoned_after == 0;
+            state.ledger.offer_to_equals(self.number);
+            if is_first_time {
+                let change = StepChange { number: self.number, header, body: None, usage: None };
+                // A turn that is over stores nothing more.
+                let _ = self.attempt.write_step(&mut state.ledger, Input::Record, change);
+            }
+        }
         state.permits.remove(&self.number);
         if let Some(due) = self.due {
             state.pauses.remove(&(due, self.number));

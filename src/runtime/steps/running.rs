@@ -28,14 +28,22 @@ pub(crate) struct RunningTry {
     pub(crate) trace: Trace,
     span: TrySpan,
     ended: oneshot::Sender<TryEnd>,
+    permit: Option<Arc<LimitPermit>>,
+    /// The turn is not to be parked during a pause after this try.
+    pub(crate) keeps_turn: bool,
+}
+
+/// Keeps a try's place under its limit.
+pub(crate) struct TryPlace {
     _permit: Option<Arc<LimitPermit>>,
 }
 
-#[derive(PartialEq)]
 pub(super) enum TryEnd {
     /// The try's outcome is the step's.
     Last,
-    Retry,
+    Retry {
+        keeps_turn: bool,
+    },
 }
 
 impl RunningTry {
@@ -57,13 +65,23 @@ impl RunningTry {
             trace,
             span,
             ended,
-            _permit: permit,
+            permit,
+            keeps_turn: false,
         };
         (running, try_end)
     }
 
     pub(crate) fn span(&self) -> tracing::Span {
         self.span.span.clone()
+    }
+
+    pub(crate) fn place(&self) -> TryPlace {
+        TryPlace { _permit: self.permit.clone() }
+    }
+
+    /// Lets the next equal call have this try's outcome, since the agent no longer waits for it.
+    pub(crate) fn leave(&self) {
+        self.attempt.step_state().ledger.offer_to_equals(self.step);
     }
 
     /// Queues the try's outcome. `hints` are the call's hints as they are now.
@@ -102,7 +120,7 @@ impl RunningTry {
         }
         self.span.close(attempt, &header, body.error.as_ref());
         let (end, input) = match header.status() {
-            StepStatus::Pausing => (TryEnd::Retry, Input::Record),
+            StepStatus::Pausing => (TryEnd::Retry { keeps_turn: self.keeps_turn }, Input::Record),
             _ => (TryEnd::Last, Input::FinishStep),
         };
         state.working.remove(number);

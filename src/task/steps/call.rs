@@ -13,6 +13,9 @@ const NAME_BYTES: usize = 256;
 /// How much of a call's input is kept for operators.
 const INPUT_BYTES: usize = 4 << 10;
 
+/// This stands for the id of a task, or of one that it is a retry of, in a step's name, key and arguments.
+const TASK_ID: &str = "{task}";
+
 const MOST_HINTS: usize = 32;
 
 #[derive(Clone, Debug, Default)]
@@ -22,7 +25,11 @@ pub(crate) struct StepCall {
     /// The text that tells the call apart, until [`identify`](Self::identify) makes the fingerprint of it.
     pub(crate) arguments: String,
     pub(crate) fingerprint: Vec<u8>,
+    /// The fingerprint that a call with a key would have without it.
+    pub(super) unkeyed_fingerprint: Vec<u8>,
     pub(crate) hints: Vec<u64>,
+    /// Has bit N set if hint N must be the same.
+    pub(crate) firm_hints: u32,
     pub(crate) input: String,
     /// Nothing else of the turn is under way, so no other call can be about to claim a step.
     pub(crate) is_alone: bool,
@@ -66,13 +73,21 @@ impl StepCall {
         Self { name, key, arguments: arguments.into(), input: cut(input), ..Self::default() }
     }
 
-    /// Makes the fingerprint. The task's own id is left out of it, since a retry has another.
-    pub(crate) fn identify(&mut self, task_id: &str) {
-        let arguments = std::mem::take(&mut self.arguments);
-        let (kind, text) =
-            if self.key.is_empty() { ("arguments", &arguments) } else { ("key", &self.key) };
-        let pieces = [kind].into_iter().chain(text.split(task_id));
-        self.fingerprint = hash(&Vec::from_iter(pieces.map(str::as_bytes))).into();
+    /// Makes the fingerprint. The ids of the task and of those that it retries all count as the same text.
+    pub(crate) fn identify(&mut self, task_ids: &[&str]) {
+        let mut arguments = std::mem::take(&mut self.arguments);
+        for text in [&mut self.name, &mut self.key, &mut arguments] {
+            for id in task_ids {
+                if text.contains(id) {
+                    *text = text.replace(id, TASK_ID);
+                }
+            }
+        }
+        self.unkeyed_fingerprint = hash(&[b"arguments", arguments.as_bytes()]).into();
+        self.fingerprint = match self.key.as_str() {
+            "" => self.unkeyed_fingerprint.clone(),
+            key => hash(&[b"key", key.as_bytes()]).into(),
+        };
     }
 
     /// Stands for usage that is reported outside any step. It equals another only in the same `wake`.
@@ -90,6 +105,11 @@ impl StepCall {
     pub(crate) fn hash_hints(hints: &[String]) -> Vec<u64> {
         let number = |hint: &String| u128::from_le_bytes(hash(&[hint.as_bytes()])) as u64 | 1;
         hints.iter().take(MOST_HINTS).map(number).collect()
+    }
+
+    /// Whether the call may wait for a limit or between tries, and its turn then lend its slot.
+    pub(crate) fn may_wait_long(&self) -> bool {
+        !self.limit.is_empty() || self.retries.attempts > 1
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -17,8 +17,10 @@ pub(crate) struct Ledger {
     size: usize,
     /// The unclaimed steps, under the hash of their parent, name and fingerprint.
     unclaimed: Groups,
-    /// Those of them that a call with other arguments might be, under the hash of their parent and name.
-    doubtful: Groups,
+    /// Those of them that have run, under the hash of their parent, their name and whether they have a key.
+    namesakes: Groups,
+    /// The same steps, under their parent's number.
+    unreached: Groups,
     /// The steps that calls with other hints have claimed, grouped as in `unclaimed`.
     guessed: Groups,
     /// The claimed steps that have a parent, under its number.
@@ -32,9 +34,11 @@ pub(crate) enum Match {
     Same(u32),
     /// This step has the call's arguments and other hints. It is the call's own unless another claims it.
     Likely(u32),
-    /// This step has the call's name and other arguments. Unless another call claims it, nobody can tell
+    /// This step has the call's name, and other arguments or another kind of key. Unless another call claims it, nobody can tell
     /// whether an argument has changed or the call is new.
     Doubtful(u32),
+    /// This step has the call's arguments and no key, so it was made before the call had one.
+    Unkeyed(u32),
     /// This step fits the call better than the one that has claimed it as likely.
     Taken(u32),
     New,
@@ -54,8 +58,13 @@ fn group(parent: u32, name: &str, fingerprint: &[u8]) -> u128 {
     u128::from_le_bytes(hash(&[&parent.to_le_bytes(), name.as_bytes(), fingerprint]))
 }
 
+fn namesakes(parent: u32, name: &str, has_key: bool) -> u128 {
+    group(parent, name, &[has_key.into()])
+}
+
 fn groups_of(step: &StepHeader) -> (u128, u128) {
-    (group(step.parent, &step.name, &step.fingerprint), group(step.parent, &step.name, &[]))
+    let equals = group(step.parent, &step.name, &step.fingerprint);
+    (equals, namesakes(step.parent, &step.name, !step.key.is_empty()))
 }
 
 impl StepCall {
@@ -77,38 +86,69 @@ impl Ledger {
         self.offer(number);
     }
 
+    /// Makes a step one that the run is expected to reach.
     fn offer(&mut self, number: u32) {
+        self.offer_to_equals(number);
         let Some(step) = self.headers.get(&number) else { return };
-        let (equals, namesakes) = groups_of(step);
-        self.guessed.0.remove(&(equals, number));
-        self.claimed_children.0.remove(&(step.parent.into(), number));
-        self.unclaimed.0.insert((equals, number));
-        if step.key.is_empty() && !step.is_only_usage && step.status() != StepStatus::Reopened {
-            self.doubtful.0.insert((namesakes, number));
+        if !step.is_only_usage && step.status() != StepStatus::Reopened {
+            self.namesakes.0.insert((groups_of(step).1, number));
+            self.unreached.0.insert((step.parent.into(), number));
         }
     }
 
+    /// Lets the next equal call claim a step whose own call the agent has given up.
+    pub(crate) fn offer_to_equals(&mut self, number: u32) {
+        let Some(step) = self.headers.get(&number) else { return };
+        let (equals, _) = groups_of(step);
+        self.guessed.0.remove(&(equals, number));
+        self.claimed_children.0.remove(&(step.parent.into(), number));
+        self.unclaimed.0.insert((equals, number));
+    }
+
     pub(crate) fn find(&self, call: &StepCall) -> Match {
+        let has_key = !call.key.is_empty();
         let equals = call.group();
-        let has_hints = |number: &u32| {
-            !call.key.is_empty() || self.get(*number).is_some_and(|it| it.has_hints(&call.hints))
-        };
-        if let Some(number) = self.unclaimed.members(equals).find(has_hints) {
+        let has_hints =
+            |number: &u32| self.get(*number).is_some_and(|it| it.has_hints(&call.hints));
+        if let Some(number) = self.unclaimed.members(equals).find(|it| has_key || has_hints(it)) {
             return Match::Same(number);
+        }
+        if call.is_only_usage {
+            return Match::New;
+        }
+        if has_key {
+            let unkeyed = group(call.parent, &call.name, &call.unkeyed_fingerprint);
+            if let Some(number) = self.unclaimed.members(unkeyed).find(has_hints) {
+                return Match::Unkeyed(number);
+            }
         }
         if let Some(number) = self.guessed.members(equals).find(has_hints) {
             return Match::Taken(number);
         }
         // One hint that has drifted must not undo the others. Earlier hints count for more.
-        let misses = |number: &u32| self.get(*number).map(|it| it.missed_hints(&call.hints));
-        if let Some(number) = self.unclaimed.members(equals).min_by_key(misses) {
+        let candidates = self.unclaimed.members(equals).filter_map(|it| Some((it, self.get(it)?)));
+        let likely = candidates
+            .filter(|(_, step)| step.has_firm_hints(&call.hints, call.firm_hints))
+            .min_by_key(|(_, step)| step.missed_hints(&call.hints));
+        if let Some((number, _)) = likely {
             return Match::Likely(number);
         }
-        if !call.key.is_empty() || call.is_only_usage {
-            return Match::New;
-        }
-        let namesakes = group(call.parent, &call.name, &[]);
-        self.doubtful.members(namesakes).next().map_or(Match::New, Match::Doubtful)
+        // Only two keys that differ show that two calls do.
+        let first =
+            |has_key| self.namesakes.members(namesakes(call.parent, &call.name, has_key)).next();
+        first(false).or(first(true).filter(|_| !has_key)).map_or(Match::New, Match::Doubtful)
+    }
+
+    /// Whether the agent gave this step up in an earlier run, and went on to steps that this run has not reached.
+    pub(crate) fn was_passed(&self, number: u32) -> bool {
+        let Some(step) = self.get(number).filter(|it| it.abandoned_after > 0) else { return false };
+        let parent = step.parent.into();
+        let later = (parent, step.abandoned_after.saturating_add(1))..=(parent, u32::MAX);
+        step.status() != StepStatus::Reopened && self.unreached.0.range(later).next().is_some()
+    }
+
+    pub(crate) fn last_number(&self) -> u32 {
+        self.last_number
     }
 
     /// Gives a call the step that it has found.
@@ -116,7 +156,8 @@ impl Ledger {
         let Some(step) = self.headers.get(&number) else { return };
         let (equals, namesakes) = groups_of(step);
         self.unclaimed.0.remove(&(equals, number));
-        self.doubtful.0.remove(&(namesakes, number));
+        self.namesakes.0.remove(&(namesakes, number));
+        self.unreached.0.remove(&(step.parent.into(), number));
         if call.key.is_empty() && !step.has_hints(&call.hints) {
             self.guessed.0.insert((equals, number));
         }

@@ -60,6 +60,12 @@ pub(crate) struct StepHeader {
     /// would a step, and so does not count it again.
     #[prost(bool, tag = "20")]
     pub(crate) is_only_usage: bool,
+    /// If the agent has given the call up, the number of the last step that had begun by then.
+    #[prost(uint32, tag = "22")]
+    pub(crate) abandoned_after: u32,
+    /// How long the agent had waited for the call by then, in microseconds.
+    #[prost(uint64, tag = "23")]
+    pub(crate) waited: u64,
     /// The step was copied from the task that this one retries, and has had no try since.
     #[prost(bool, tag = "21")]
     pub(crate) is_inherited: bool,
@@ -159,6 +165,11 @@ impl StepHeader {
         let pairs = self.hints.iter().zip(hints).zip((0..64).rev());
         let missed = pairs.filter(|((own, other), _)| **own != 0 && own != other);
         missed.map(|(_, bit)| 1_u64 << bit).sum()
+    }
+
+    /// Whether every hint in the mask `firm` is the same.
+    pub(super) fn has_firm_hints(&self, hints: &[u64], firm: u32) -> bool {
+        self.missed_hints(hints) & u64::from(firm).reverse_bits() == 0
     }
 
     pub(super) fn has_hints(&self, hints: &[u64]) -> bool {

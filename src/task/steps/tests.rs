@@ -6,7 +6,7 @@ fn call(name: &str, arguments: &str) -> StepCall {
 
 fn keyed_call(name: &str, key: &str, arguments: &str, task_id: &str) -> StepCall {
     let mut call = StepCall::new(name.into(), key.into(), arguments, arguments);
-    call.identify(task_id);
+    call.identify(&["task-1", task_id]);
     call
 }
 
@@ -57,7 +57,31 @@ fn a_key_replaces_the_arguments_and_leaves_no_doubt() {
     let ledger = after(&[keyed("a", "noon")], StepStatus::Done);
     assert_eq!(ledger.find(&keyed("a", "night")), Match::Same(1));
     assert_eq!(ledger.find(&keyed("b", "noon")), Match::New);
-    assert_eq!(ledger.find(&call("charge", "a")), Match::New);
+}
+
+#[test]
+fn a_key_that_is_added_or_removed_repeats_no_step() {
+    let keyed = |arguments| keyed_call("charge", "order", arguments, "task-1");
+    let ledger = after(&[call("charge", "a")], StepStatus::Done);
+    assert_eq!(
+        [keyed("a"), keyed("b")].map(|it| ledger.find(&it)),
+        [Match::Unkeyed(1), Match::Doubtful(1)]
+    );
+    assert_eq!(
+        after(&[keyed("a")], StepStatus::Done).find(&call("charge", "a")),
+        Match::Doubtful(1)
+    );
+}
+
+#[test]
+fn a_firm_hint_counts_as_an_argument() {
+    let ledger = after(&[hinted(&["a", "x"])], StepStatus::Done);
+    let find = |hints| {
+        let mut call = hinted(hints);
+        call.firm_hints = 0b01;
+        ledger.find(&call)
+    };
+    assert_eq!([find(&["a", "y"]), find(&["b", "x"])], [Match::Likely(1), Match::Doubtful(1)]);
 }
 
 #[test]
@@ -111,4 +135,6 @@ fn a_retry_finds_a_step_whose_key_or_arguments_hold_the_id_of_its_task() {
     };
     let ledger = after(&calls("task-1"), StepStatus::Done);
     assert_eq!(calls("task-2").map(|call| ledger.find(&call)), [Match::Same(1), Match::Same(2)]);
+    // An earlier step's result may still hold the first id.
+    assert_eq!(ledger.find(&keyed_call("charge", "task-1/charge", "", "task-2")), Match::Same(2));
 }

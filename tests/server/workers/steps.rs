@@ -88,7 +88,7 @@ async fn a_worker_is_told_the_results_of_a_task_that_was_canceled() {
     let turn = worker.turn().await;
     started(&mut worker, &turn, "book").await;
     reply(&mut worker, &turn, end("7")).await;
-    started(&mut worker, &turn, "pay").await;
+    let pay = started(&mut worker, &turn, "pay").await;
     alice.cancel(&task.id).await.unwrap();
     let told = loop {
         if let Order::Abandoned(told) = worker.next().await {
@@ -96,5 +96,35 @@ async fn a_worker_is_told_the_results_of_a_task_that_was_canceled() {
         }
     };
     let steps = Vec::from_iter(told.steps.iter().map(|it| (&*it.name, &*it.output)));
-    assert_eq!(steps, [("book", "7")]);
+    assert_eq!(steps, [("book", "7"), ("pay", "")]);
+    assert_eq!(told.steps[1].idempotency_key, pay.idempotency_key);
+}
+
+#[tokio::test]
+async fn a_step_that_outlives_a_try_of_its_parent_is_not_run_beside_itself() {
+    let server = setup(&[]).start().await;
+    caller(&server, "alice").start("hi").await;
+    let mut worker = connect(&server, 1).await;
+    let turn = worker.turn().await;
+    let outer = BeginStep {
+        name: "outer".into(),
+        attempts: 2,
+        backoff_seconds: Some(0.0),
+        ..Default::default()
+    };
+    let pay = |call| {
+        Action::BeginStep(BeginStep { call, name: "pay".into(), parent: 1, ..Default::default() })
+    };
+    reply(&mut worker, &turn, Action::BeginStep(outer)).await;
+    assert!(matches!(reply(&mut worker, &turn, pay(1)).await, Reply::Run(_)));
+    let outcome = Some(Outcome::Error(Default::default()));
+    let failed = Action::EndStep(EndStep { outcome, is_retryable: true, ..Default::default() });
+    assert!(matches!(reply(&mut worker, &turn, failed).await, Reply::Run(it) if it.number == 2));
+
+    worker.report(&turn, [action(pay(2))]);
+    let outcome = Some(Outcome::Output("7".into()));
+    let paid = Action::EndStep(EndStep { call: 1, outcome, ..Default::default() });
+    assert_eq!(reply(&mut worker, &turn, paid).await, Reply::Recorded(true));
+    let Order::StepReply(second) = worker.next().await else { panic!("expected a reply") };
+    assert_eq!((second.call, second.reply), (2, Some(Reply::Output("7".into()))));
 }
