@@ -6,6 +6,7 @@ their attributes, and are never imported.
 
 import contextlib
 import dataclasses
+import inspect
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable
@@ -21,6 +22,7 @@ Kind = Literal["enum", "model", "record", "named tuple", "mapping", "text"]
 _TEXT_MODULES = ("ipaddress", "fractions", "pydantic.networks")
 _MODEL_SLOTS = {"a2ad/extra": "__pydantic_extra__", "a2ad/private": "__pydantic_private__"}
 _UNSET = "a2ad/unset"
+_CACHED_HASH = "_attrs_cached_hash"
 
 
 def for_each_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -74,7 +76,7 @@ def slots_of(cls: type) -> tuple[str, ...]:
 def _caches_of(cls: type) -> set[str]:
     names = {name for base in cls.__mro__ for name, member in vars(base).items() if isinstance(member, cached_property)}
     # These are where `typing` and attrs keep notes of their own.
-    return names | {"__orig_class__", "_attrs_cached_hash"}
+    return names | {"__orig_class__", _CACHED_HASH}
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
@@ -142,6 +144,8 @@ def put_together(cls: Any, content: Any) -> Any:
     for name, field in fields.items():
         if name not in content and getattr(field, "init", True) is not False:
             content[name] = _default_of(name, field)
+    if inspect.isfunction(cls.__hash__) and _CACHED_HASH in cls.__hash__.__code__.co_names:
+        content[_CACHED_HASH] = None
     for name, held in content.items():
         if name in slots_of(cls):
             object.__setattr__(value, name, held)
