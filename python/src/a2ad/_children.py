@@ -13,6 +13,8 @@ from ._schema import JsonObject, Proto
 from ._text import well_formed
 
 _AWAITED = {None: 0, "any": schema.ANY_CHILD, "all": schema.ALL_CHILDREN}
+# A retry's key ends with this and a number, which no key of the agent's own does by chance.
+_RETRY_MARK = "#a2ad-retry-"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,8 +81,8 @@ class Children:
 
     async def retry(self, key: str) -> str:
         key = _checked(key)
-        numbered = re.fullmatch(r"(.+)#([1-9][0-9]{0,8})", key, re.DOTALL)
-        new_key = f"{numbered[1]}#{int(numbered[2]) + 1}" if numbered else f"{key}#2"
+        numbered = re.fullmatch(rf"(.+){_RETRY_MARK}([1-9][0-9]{{0,8}})", key, re.DOTALL)
+        new_key = f"{numbered[1]}{_RETRY_MARK}{int(numbered[2]) + 1}" if numbered else f"{key}{_RETRY_MARK}1"
         self._attempt.command("a child's key", retry_child={"key": key, "new_key": new_key})
         await self._attempt.pace()
         return new_key
