@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import typing
 from functools import cached_property
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -37,7 +38,9 @@ def list_member(path, member):
         if getattr(member, "fset", None):
             yield f"setter {path}"
     elif callable(member):
-        is_async = inspect.iscoroutinefunction(inspect.unwrap(member))
+        # A plain function that returns a coroutine shows that by its overloads.
+        forms = [inspect.unwrap(member), *(typing.get_overloads(member) if inspect.isfunction(member) else ())]
+        is_async = any(map(inspect.iscoroutinefunction, forms))
         yield f"{'async ' * is_async}def {path}{signature_of(member)}"
     else:
         yield f"value {path}: {type(member).__name__}"

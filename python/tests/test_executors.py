@@ -211,3 +211,9 @@ def test_an_executor_that_raises_fails_its_task(server):
 def test_an_executor_that_returns_with_no_result_completes_nothing(server):
     assert converse(server, ["pending"]) == ended("FAILED")
     assert converse(server, ["ask", "say nothing"]) == ended("INPUT_REQUIRED", "draft")
+
+
+@pytest.mark.parametrize(("declared", "ending"), [("", "FAILED"), ("yes", "COMPLETED")])
+def test_an_executor_runs_again_after_a_crash_only_if_it_is_declared_resumable(python, serve, declared, ending):
+    server = serve("--worker", command("executor.py", python), env={"RESUMABLE": declared})
+    assert state(server.send("exit once")) == ending

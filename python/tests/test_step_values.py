@@ -26,7 +26,7 @@ import pydantic
 import pytest
 from a2ad._attempt import Attempt
 from a2ad._callee import Callee
-from a2ad._identity import Identity
+from a2ad._identity import Identity, Repeats
 from a2ad._step import retry_after
 from a2ad._step_input import describe_input
 from a2ad._test_server import _Turn
@@ -144,6 +144,20 @@ def test_a_model_keeps_all_that_it_holds_and_is_not_validated_again():
         assert result.model_fields_set == account.model_fields_set
     parsed = Account(no=1, opened="2026-01-02T03:04:05+02:00")
     assert both_runs(returning(parsed, Account)) == [parsed] * 2
+
+
+@pytest.mark.parametrize("slots", [True, False])
+def test_an_attrs_class_is_not_converted_again_and_counts_by_its_fields(slots):
+    attrs = pytest.importorskip("attrs")
+
+    @attrs.frozen(slots=slots, cache_hash=True)
+    class Fee:
+        cents: int = attrs.field(converter=lambda units: units * 100)
+        _due: tuple[Point, ...] = attrs.Factory(tuple)
+
+    fee = Fee(2, (Point(1, Colour.RED),))
+    assert {fee} == set(both_runs(returning(fee, Fee)))
+    assert fingerprint(Fee(1)) == fingerprint(Fee(1)) != fingerprint(Fee(2))
 
 
 def test_classes_are_found_through_strings_partials_and_decorators_even_if_they_are_local():
@@ -309,7 +323,7 @@ def test_the_step_that_failed_the_task_is_named_along_the_errors_causes(monkeypa
 
 
 def fingerprint(*args, **kwargs):
-    return Identity("step", Callee(lambda a=0, b=0: None, args, kwargs), {}, "").fingerprint
+    return Identity("step", Callee(lambda a=0, b=0: None, args, kwargs), Repeats(), "").fingerprint
 
 
 def test_a_fingerprint_goes_by_values():
@@ -325,6 +339,11 @@ def test_a_fingerprint_goes_by_values():
     different = [1, True, "1", b"1", Decimal(1), [1], {1}, {1: 1}, Money(1), Money(2), Colour.RED, 10**5000, shared]
     different += [Account(no=1), Account(no=1, pin="2"), pydantic.SecretStr("a"), pydantic.SecretStr("b"), "\ud83d"]
     assert len(set(map(fingerprint, different))) == len(different)
+
+
+def test_a_librarys_url_counts_by_its_text_and_does_not_show_its_password():
+    assert fingerprint(httpx.URL("a")) == fingerprint(httpx.URL("a")) != fingerprint(httpx.URL("b"))
+    assert describe_input(Callee(print, (httpx.URL("http://ann:hunter2@localhost"),), {})) == '{"0":"<URL>"}'
 
 
 def test_the_input_is_short_json_without_secrets():

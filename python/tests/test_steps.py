@@ -9,7 +9,7 @@ import pytest
 from hosts import OnServer
 from support import command, said, state, wait_for
 
-WAYS = ["argument", "partial", "scalar", "default", "dict", "object", "passed", "method"]
+WAYS = ["argument", "partial", "scalar", "default", "dict", "object", "passed", "method", "url"]
 
 
 @pytest.fixture
@@ -47,6 +47,17 @@ def test_branches_keep_their_own_results_at_any_speed(steps, effects):
 def test_calls_keep_their_own_results_when_their_order_changes(steps, effects):
     assert {way: seen(steps.send(f"reorder {way}")) for way in WAYS} == {way: {"a": "a", "b": "b"} for way in WAYS}
     assert effects() == ["a", "b"] * len(WAYS)
+
+
+@pytest.mark.parametrize("way", ["stream", "stream-method", "stream-closure"])
+def test_branches_whose_calls_differ_only_in_a_librarys_object_fail_the_task(steps, way):
+    assert state(steps.send(f"branches {way}")) == "FAILED"
+    steps.wait_for_log("step 'digest' was not run, .* StringIO.* key=")
+
+
+def test_calls_that_one_branch_makes_with_a_librarys_objects_keep_their_order(steps, effects):
+    assert seen(steps.send("in_order")) == "abcdee"
+    assert sorted(effects()) == ["a", "b", "c", "d"]
 
 
 def test_a_value_that_drifts_does_not_hide_the_one_that_tells_calls_apart(steps, effects):
@@ -154,9 +165,15 @@ def test_usage_counts_once_across_wakes(steps):
 
 
 def test_a_retried_child_goes_on_from_its_failed_step(steps, effects):
-    assert seen(steps.send("persistent")) == ["order#3", "shipped in try 3", ["order", "order#2", "order#3"]]
+    keys = ["order#7", "order#7#a2ad-retry-1", "order#7#a2ad-retry-2"]
+    assert seen(steps.send("persistent fragile")) == [keys[-1], "shipped in try 3", keys]
     charged, *shipments = effects()
     assert (charged, len(shipments), len({each.split(":")[2] for each in shipments})) == ("green", 3, 1)
+
+
+def test_a_retried_child_finds_the_steps_that_hold_its_tasks_id(steps, effects):
+    assert seen(steps.send("persistent personal"))[1] == "attempt 2"
+    assert [each.split(":")[0] for each in effects()] == ["named", "keyed", *["passed"] * 3, "a", "b", "ship", "ship"]
 
 
 @pytest.mark.parametrize("victim", ["worker", "server"])

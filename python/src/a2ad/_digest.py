@@ -2,6 +2,7 @@
 
 import array
 import hashlib
+import inspect
 import sys
 import sysconfig
 from collections import deque
@@ -64,7 +65,14 @@ def shape_of(cls: type) -> Shape:
         return "buffer"
     if issubclass(cls, FunctionType | MethodType | partial):
         return "function"
-    return "plain" if cls is SimpleNamespace or not _is_library(cls.__module__) else "opaque"
+    if cls is SimpleNamespace or not _is_library(cls.__module__):
+        return "plain"
+    return "scalar" if _is_value(cls) else "opaque"
+
+
+def _is_value(cls: type) -> bool:
+    """A class that defines all of these, as `httpx.URL` does, has fixed values that their text shows."""
+    return all(type(inspect.getattr_static(cls, name)) is FunctionType for name in ("__eq__", "__hash__", "__str__"))
 
 
 def _is_library(module: str) -> bool:
@@ -91,7 +99,8 @@ def _hash(label: bytes, pieces: Iterable[bytes]) -> bytes:
     return hashlib.sha256(label + b"".join(pieces)).digest()
 
 
-def _scalar(value: Any) -> bytes:
+def _scalar(value: Any, task_id: str = "") -> bytes:
+    """The task's own id is left out, since a retry has another."""
     if isinstance(value, Enum):
         text = f"e{type(value).__name__}.{value.name or value.value}"
     elif isinstance(value, str):
@@ -104,6 +113,8 @@ def _scalar(value: Any) -> bytes:
         text = f"c{value.__name__}"
     else:
         text = f"o{type(value).__name__}:{value}"
+    if task_id and task_id in text:
+        return _hash(b"t", map(_scalar, text.split(task_id)))
     return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
 
 
@@ -121,23 +132,24 @@ class Digester:
     """Hashes all of a value. Functions count by their names, and plain and opaque objects by their types."""
 
     def __init__(self, task_id: str = "") -> None:
-        """The task's own id is left out of every text, since a retry has another."""
         self._task_id = task_id
         # This counts the functions and plain objects met, since the hash leaves out what they hold.
         self.passed_over = 0
+        self.opaque: list[Any] = []
         # Each container is kept beside its hash, so that its id is not used again.
         self._known: dict[int, tuple[Any, bytes]] = {}
 
     def digest(self, value: Any, depth: int = 0) -> bytes:
         shape = shape_of(type(value))
-        if self._task_id and type(value) is str and self._task_id in value:
-            return _hash(b"t", map(_scalar, value.split(self._task_id)))
         if shape == "scalar":
-            return _scalar(value)
+            return _scalar(value, self._task_id)
         if shape == "buffer":
             return _buffer(value)
         if shape in ("function", "plain", "opaque") or depth > _MAX_DEPTH:
-            self.passed_over += shape != "opaque"
+            if shape == "opaque":
+                self.opaque.append(value)
+            else:
+                self.passed_over += 1
             return _scalar(Callee(value, (), {}).name if shape == "function" else type(value))
         if id(value) not in self._known:
             # This stands for the container wherever it holds itself.
@@ -175,16 +187,16 @@ def parts_of(value: Any) -> dict[str, Any] | None:
     return {"(name)": callee.name, "(self)": callee.owner} | arguments | callee.defaults() | callee.closure()
 
 
-def outline(value: Any, budget: int = _OUTLINE_VALUES, depth: int = 0) -> bytes:
+def outline(value: Any, task_id: str, budget: int = _OUTLINE_VALUES, depth: int = 0) -> bytes:
     """Hashes a value at a bounded cost, and looks into plain objects too. Its items share a container's budget."""
     shape = shape_of(type(value))
     if shape == "secret":
-        return outline(value.get_secret_value(), budget, depth)
+        return outline(value.get_secret_value(), task_id, budget, depth)
     if shape == "scalar":
         half = max(budget, 1) * _OUTLINE_CHARACTERS
         if isinstance(value, str | bytes) and len(value) > 2 * half:
-            return _hash(b"~", map(_scalar, (len(value), value[:half], value[-half:])))
-        return _scalar(value)
+            return _hash(b"~", [_scalar(each, task_id) for each in (len(value), value[:half], value[-half:])])
+        return _scalar(value, task_id)
     if shape == "opaque" or budget < 1 or depth > _OUTLINE_DEPTH:
         return _scalar(type(value))
     if shape == "buffer":
@@ -200,7 +212,7 @@ def outline(value: Any, budget: int = _OUTLINE_VALUES, depth: int = 0) -> bytes:
     else:
         items = [each for pair in list(islice(held.items(), _OUTLINE_ITEMS)) for each in pair]
     share = budget // max(min(len(held), _OUTLINE_ITEMS), 1)
-    pieces = [outline(item, share, depth + 1) for item in items]
+    pieces = [outline(item, task_id, share, depth + 1) for item in items]
     if shape not in ("sequence", "set"):
         pieces = [key + item for key, item in zip(pieces[::2], pieces[1::2], strict=True)]
     return _hash(_scalar(len(held)), pieces if shape == "sequence" else sorted(pieces))

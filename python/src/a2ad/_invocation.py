@@ -6,7 +6,7 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NoReturn
 
 from ._callee import Callee
 from ._identity import Identity
@@ -32,9 +32,16 @@ class Invocation:
     _call: StepCall
 
     def __init__(
-        self, steps: Steps, name: str | Step, function: Callable[..., Any], args: tuple[Any, ...], kwargs: JsonObject
+        self,
+        steps: Steps,
+        name: str | Step,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: JsonObject,
+        branch: object,
     ) -> None:
         """Raises if the step can be seen to be wrong before its call is made."""
+        self._branch = branch
         self._step = step = _checked_step(name, function)
         steps.attempt.check_running()
         self._steps = steps
@@ -56,7 +63,7 @@ class Invocation:
                 "return plain values, a dataclass or a Pydantic model in its place"
             )
         self._enclosing = steps.enclosing_try()
-        self._fields = begin_fields(step) | {"input": describe_input(callee)}
+        self._fields: JsonObject = begin_fields(step) | {"input": describe_input(callee)}
         self._identity: Identity | None = None
         if step.key is None:
             repeats = self._enclosing._repeats if self._enclosing else steps.repeats
@@ -110,6 +117,12 @@ class Invocation:
         if self._is_old:
             self._result = self._read(self._old_result)
             return None
+        if self._identity and (cls := self._identity.confusable_class(self._branch, self._fields["hints"])):
+            self._break_off(
+                f"step {self._step.name!r} was not run, since only a library's {cls.__name__} tells it from "
+                "the call of another branch, and a rerun could swap their results: "
+                f"say which call it is, as in a2ad.Step({self._step.name!r}, key=order_id)"
+            )
         self._call = self._steps.open(self._fields, self._enclosing, is_from_thread)
         return self._follow(await self._call.next())
 
@@ -136,9 +149,12 @@ class Invocation:
             return decode(stored, self._classes)
         except Exception as error:
             # An agent that caught this would take the step for one that has failed, and might make its call again.
-            problem = f"step {self._step.name!r} has finished, but its stored result cannot be read: {error!r}"
-            self._steps.attempt.break_off(self._steps.attempt, RuntimeError(problem))
-            raise asyncio.CancelledError("failed") from None
+            self._break_off(f"step {self._step.name!r} has finished, but its stored result cannot be read: {error!r}")
+
+    def _break_off(self, problem: str) -> NoReturn:
+        """Fails the turn in a way that the agent cannot catch."""
+        self._steps.attempt.break_off(self._steps.attempt, RuntimeError(problem))
+        raise asyncio.CancelledError("failed") from None
 
     async def _call_function(self) -> Any:
         if self._is_async:

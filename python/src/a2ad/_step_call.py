@@ -23,7 +23,7 @@ class CurrentStep:
     def __init__(self, call: "StepCall", run: Proto) -> None:
         self._call = call
         self._run = run
-        self._repeats: Repeats = {}
+        self._repeats = Repeats()
         self._has_timed_out = False
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from enum import Enum
+from pathlib import PurePath
 from typing import Any
 
 from ._callee import Callee
@@ -78,7 +79,7 @@ class _Preview:
 
 
 def _has_password(value: Any) -> bool:
-    return kind_of(type(value)) == "text" and "@" in str(value)
+    return not isinstance(value, str | PurePath) and "@" in str(value)
 
 
 def _shown_fields(value: Any) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Steps:
         """`earlier_threads` are those that ran before the turn began. They are known only if it has a task."""
         self.attempt = attempt
         self.old_results = old_results
-        self.repeats: Repeats = {}
+        self.repeats = Repeats()
         self.has_calls = False
         self.has_tried = False
         # This is the name of the last step whose stored error was raised again.

@@ -14,6 +14,7 @@ from ._children import Child
 from ._digest import note_own_package
 from ._events import data_part, metadata_update, status_update
 from ._files import Content, file_part, may_block
+from ._identity import current_branch
 from ._invocation import Invocation
 from ._schema import JsonObject
 from ._step import Step
@@ -113,16 +114,22 @@ class Turn(BaseTurn):
     async def step(self, name: str | Step, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 
     @_must_be_awaited
-    async def step(self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def step(self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls a function and stores its result or error, so that a rerun or a wake gets that without the call.
 
         A rerun finds the step by its name and arguments. A crash inside the call repeats it, under the same
         `a2ad.current_step().idempotency_key`. The client's next message starts with no steps. A plain function runs on
         a thread. For retries, a timeout or a key, pass an `a2ad.Step` in place of the name.
         """
-        invocation = Invocation(self._steps, name, function, args, kwargs)
-        await invocation.run()
-        return invocation.outcome()
+        # This is read now, since `gather` and `wait_for` run the coroutine in a task of its own.
+        branch = current_branch()
+
+        async def step() -> Any:
+            invocation = Invocation(self._steps, name, function, args, kwargs, branch)
+            await invocation.run()
+            return invocation.outcome()
+
+        return step()
 
     @_must_be_awaited
     async def add_usage(self, *, model: str, input_tokens: int = 0, output_tokens: int = 0) -> None:
@@ -161,7 +168,8 @@ class Turn(BaseTurn):
     async def retry_child(self, key: str) -> str:
         """Makes a new child that goes on from the failed step of one that has ended without succeeding.
 
-        It returns the new child's key: `flights#2` for `flights`, and `flights#3` for that. A repeat does nothing.
+        It returns the new child's key: `pay#a2ad-retry-1` for `pay`, and `pay#a2ad-retry-2` for that.
+        A repeat does nothing.
         """
         return await self._children.retry(key)
 
@@ -245,7 +253,7 @@ class BlockingTurn(BaseTurn):
 
     def step(self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """See `Turn.step`. A plain function runs on the calling thread, unless the step has a timeout."""
-        invocation = Invocation(self._steps, name, function, args, kwargs)
+        invocation = Invocation(self._steps, name, function, args, kwargs, current_branch())
         invocation.run_blocking(self._block_on)
         return invocation.outcome()
 

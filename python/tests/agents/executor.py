@@ -109,6 +109,11 @@ async def run_case(word, updater):
         await updater.add_artifact([text_part("too late")])
     elif word == "exit":
         os._exit(1)
+    elif word == "exit once":
+        if not Path("exited").exists():
+            Path("exited").touch()
+            os._exit(1)
+        await updater.complete()
     elif word == "pending":
         await updater.start_work(updater.new_agent_message([text_part("at the bank")]))
     elif word == "no state":
@@ -204,4 +209,4 @@ class Executor(AgentExecutor):
 
 
 if __name__ == "__main__":
-    a2ad.run(Executor(), card=CARD)
+    a2ad.run(Executor(), card=CARD, resumable=bool(os.environ.get("RESUMABLE")))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import os
 import threading
 import time
@@ -11,9 +12,11 @@ from datetime import datetime
 from decimal import Decimal
 from functools import partial
 from pathlib import Path
+from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import a2ad
+import httpx
 import pydantic
 from a2ad import Step
 
@@ -78,6 +81,13 @@ CALLS = {
     "object": lambda title: (lambda document: (lambda: digest(document),))(Document(title)),
     "passed": lambda title: (digest, Document(title)),
     "method": lambda title: (Document(title).read,),
+    "url": lambda title: (lambda url: record(url.path), httpx.URL(title)),
+}
+# Nothing can tell these calls apart but their order.
+BLIND_CALLS = {
+    "stream": lambda title: (lambda stream: record(stream.read()), io.StringIO(title)),
+    "stream-method": lambda title: (io.StringIO(title).read,),
+    "stream-closure": lambda title: (lambda stream: (lambda: record(stream.read()),))(io.StringIO(title)),
 }
 
 
@@ -89,7 +99,7 @@ async def branches(turn, how):
         await turn.step("fetch", str, title)
         if title == "ab"[turn.wakes]:
             await first_is_done.wait()
-        result = await turn.step("digest", *CALLS[how](title))
+        result = await turn.step("digest", *(CALLS | BLIND_CALLS)[how](title))
         first_is_done.set()
         return result
 
@@ -98,6 +108,19 @@ async def branches(turn, how):
 
 async def reorder(turn, how):
     return twice(turn, {title: await turn.step("digest", *CALLS[how](title)) for title in ("ab", "ba")[turn.wakes]})
+
+
+async def in_order(turn):
+    """One branch makes the calls that differ in a library's object, and the parallel ones share theirs."""
+    call = BLIND_CALLS["stream"]
+    seen = [await asyncio.wait_for(turn.step("read", *call(title)), 20) for title in "ab"]
+    seen += await asyncio.gather(*(turn.step("read", *call(title)) for title in "cd"))
+    client = io.StringIO("e")
+
+    async def branch():
+        return await turn.step("sample", client.getvalue)
+
+    return twice(turn, "".join(seen + await asyncio.gather(branch(), branch())))
 
 
 async def tallied(turn):
@@ -339,9 +362,24 @@ async def fragile(turn):
         raise RuntimeError("no shipment") from error
 
 
-async def persistent(turn):
-    key = "order"
-    await turn.call(key, "self", "fragile")
+async def personal(turn):
+    await turn.step(f"named {turn.task_id}", record, "named")
+    await turn.step(Step("keyed", key=f"order-{turn.task_id}"), record, "keyed")
+    for own in (f"order-{turn.task_id}", Path("orders", turn.task_id), UUID(turn.task_id)):
+        await turn.step("passed", lambda _: record("passed"), own)
+
+    def read(document):
+        return lambda: digest(document)
+
+    for title in ("ab", "ba")[turn.attempt - 1]:
+        assert await turn.step("digest", read({"title": title, "task": turn.task_id})) == title
+    await turn.step("ship", flaky, 1)
+    return f"attempt {turn.attempt}"
+
+
+async def persistent(turn, child_name):
+    key = "order#7"
+    await turn.call(key, "self", child_name)
     while not (child := await turn.await_child(key)).succeeded:
         key = await turn.retry_child(key)
     return twice(turn, [key, child.text, list(await turn.children())])
