@@ -188,12 +188,15 @@ impl SteppedTask {
     fn state_of(&self, header: &StepHeader, position: i64) -> StepState {
         let turn = self.head.turn.filter(|_| self.position == Some(position));
         let phase = turn.map(|turn| turn.phase);
+        let is_of_this_attempt = !header.is_inherited && header.attempt == self.head.attempts;
         match header.status() {
             _ if header.is_only_usage => StepState::Usage,
             StepStatus::Done => StepState::Done,
             StepStatus::Failed => StepState::Failed,
             StepStatus::Reopened => StepState::Reopened,
-            StepStatus::Running if phase == Some(Phase::Running) => StepState::Running,
+            StepStatus::Running if phase == Some(Phase::Running) && is_of_this_attempt => {
+                StepState::Running
+            }
             StepStatus::Pausing if phase.is_some_and(|it| it != Phase::Canceling) => {
                 StepState::Pausing
             }

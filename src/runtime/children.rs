@@ -13,10 +13,11 @@ use uuid::Uuid;
 use super::attempt::Attempt;
 use super::intake::contended;
 use super::queue::Loan;
+use super::retry::EarlierChildren;
 use super::{Call, Intake, Read, ServedAgent, Staged, Stopped, parse_task_id};
 use crate::error::{Error, Kind, Result};
 use crate::proto::{Message, Role, Task, TaskState, new_id};
-use crate::store::{ChildLink, Scope, StoredChild};
+use crate::store::{AdoptedChild, ChildLink, Scope, StoredChild};
 use crate::task::{
     Ancestry, AnswerId, Change, Input, Parent, Status, StopReason, TurnRequest, View, check,
     fingerprint_of_call,
@@ -41,6 +42,7 @@ const MAX_REFUSALS: u32 = 150;
 #[derive(Default)]
 pub(super) struct Children {
     by_key: HashMap<String, Child>,
+    earlier: EarlierChildren,
     /// The size of the task's tree when it was read, and the calls of this attempt since.
     descendants: usize,
     /// The loan of the turn's slot, which lasts while it awaits any child.
@@ -90,6 +92,21 @@ impl Attempt {
 
         let root = parse_task_id(&parent.root_id).map_err(refuse)?;
         let ancestry = Ancestry { context_ids: parent.context_ids.clone() };
+        if let Some(earlier) = children.earlier.find(&key, &agent) {
+            let start = || earlier.start_over(self.turn.replica(), &request, parent.clone());
+            let id = Box::pin(self.through_outages(start)).await?.map_err(refuse)?;
+            let adopted = AdoptedChild {
+                id,
+                key,
+                agent: agent.as_str().into(),
+                fingerprint: Some(fingerprint),
+                detached,
+                root,
+                ancestry,
+                is_news: true,
+            };
+            return Box::pin(self.adopt(&mut children, adopted, checkpoint)).await;
+        }
         let link = ChildLink { key: key.clone(), fingerprint, detached, root, ancestry };
         let scope = Scope { agent: agent.as_str().into(), ..self.turn.writer.scope.clone() };
         let intake = Intake { replica: self.turn.replica(), agent: &callee };
@@ -257,7 +274,13 @@ impl Attempt {
                 false => Ok(Vec::new()),
             }
         };
-        let (links, tree_size) = tokio::try_join!(links, self.tree_size())?;
+        let earlier = async {
+            match self.has_past {
+                true => EarlierChildren::read(&writer.replica, writer.id).await,
+                false => Ok(EarlierChildren::default()),
+            }
+        };
+        let (links, earlier, tree_size) = tokio::try_join!(links, earlier, self.tree_size())?;
         let child = |StoredChild { key, id, agent, fingerprint, .. }| {
             let scope = Scope { agent, ..writer.scope.clone() };
             (key, Child { id, scope, fingerprint, answers: 0 })
@@ -265,6 +288,7 @@ impl Attempt {
         Ok(Children {
             descendants: links.len().max(tree_size),
             by_key: links.into_iter().map(child).collect(),
+            earlier,
             loan: Weak::new(),
         })
     }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use prost::Message as _;
 use uuid::Uuid;
 
+use super::retry::EarlierChildren;
 use crate::error::{BoxError, SetupError};
 use crate::proto::TaskState;
 use crate::store::{
@@ -171,6 +172,12 @@ async fn damage_in_turn(store: &dyn Store, head: &Head) -> StoreResult<Option<St
 
 /// Names the first of a task's steps that is missing or cannot be read.
 async fn damage_in_steps(store: &dyn Store, task: Uuid) -> StoreResult<Option<String>> {
+    let last = match store.count_steps(task).await {
+        Err(cause) if cause.is_permanent() => {
+            return Ok(Some(format!("its steps cannot be read: {cause}")));
+        }
+        counts => counts?.last,
+    };
     let mut range = StepRange { task, position: None, after: 0, limit: STEPS_AT_ONCE };
     loop {
         let rows = match store.steps(range).await {
@@ -196,7 +203,8 @@ async fn damage_in_steps(store: &dyn Store, task: Uuid) -> StoreResult<Option<St
             range.after = number;
         }
         if rows.len() < STEPS_AT_ONCE as usize {
-            return Ok(None);
+            let next = range.after + 1;
+            return Ok((next <= last).then(|| format!("its step {next} is missing")));
         }
     }
 }
@@ -266,6 +274,7 @@ fn check_note(subject: Subject<'_>, note: Note, body: &[u8]) -> Result<(), BoxEr
         Note::TurnRequest => drop(TurnRequest::decode(subject.checked(body)?)?),
         Note::Checkpoint => check_json(subject, body)?,
         Note::RetriedAs => drop(Uuid::from_slice(subject.checked(body)?)?),
+        Note::EarlierChildren => drop(EarlierChildren::decode(subject.checked(body)?)?),
         // A reader rebuilds a damaged index from the log.
         Note::StatusIndex | Note::ArtifactIndex => {}
     }
@@ -282,6 +291,7 @@ fn name_of(kind: BodyKind) -> &'static str {
         BodyKind::Note(Note::TurnRequest) => "request",
         BodyKind::Note(Note::Checkpoint) => "checkpoint",
         BodyKind::Note(Note::RetriedAs) => "link to its retry",
+        BodyKind::Note(Note::EarlierChildren) => "list of earlier children",
         BodyKind::Note(Note::StatusIndex | Note::ArtifactIndex) => "index",
         BodyKind::UnknownNote(_) => "note",
     }

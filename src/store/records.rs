@@ -134,6 +134,12 @@ pub(crate) struct Write {
 }
 
 impl Write {
+    /// The highest number among the written steps, or 0. The task's row keeps the highest that it has
+    /// had, so that the loss of its last steps shows.
+    pub(super) fn last_step(&self) -> u32 {
+        self.steps.iter().map(|step| step.number).max().unwrap_or_default()
+    }
+
     /// A write that changes the head and stores nothing else.
     pub(crate) fn of_head(head: Head, base: Option<Base>) -> Self {
         Self {
@@ -257,6 +263,8 @@ pub(crate) enum Note {
     ArtifactIndex = 3,
     /// The id of the task that a retry of this one made.
     RetriedAs = 4,
+    /// The children with steps that the task had before a retry started it over.
+    EarlierChildren = 5,
 }
 
 impl Note {
@@ -267,6 +275,7 @@ impl Note {
             Self::StatusIndex,
             Self::ArtifactIndex,
             Self::RetriedAs,
+            Self::EarlierChildren,
         ];
         all.into_iter().find(|note| *note as i32 == number)
     }

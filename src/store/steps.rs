@@ -65,7 +65,7 @@ pub(crate) struct StepRange {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct StepCounts {
     pub(crate) stored: u32,
-    /// The highest number. It differs from `stored` only if rows have been lost.
+    /// The highest number that the task has had. It differs from `stored` only if rows have been lost.
     pub(crate) last: u32,
     /// The highest position, or 0.
     pub(crate) last_position: i64,

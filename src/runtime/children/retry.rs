@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
+use futures_util::FutureExt;
 use uuid::Uuid;
 
 use super::{Child, Children, check_call, short};
@@ -10,7 +11,7 @@ use crate::proto::{Message, TaskState};
 use crate::runtime::attempt::Attempt;
 use crate::runtime::retry::later_tries;
 use crate::runtime::{Staged, Stopped, cancel, parse_task_id};
-use crate::store::AdoptedChild;
+use crate::store::{AdoptedChild, Scope};
 use crate::task::{Ancestry, Change, Input, Status, StopReason};
 
 impl Attempt {
@@ -39,18 +40,36 @@ impl Attempt {
         let parent = self.as_parent(new_key);
         check_call(&parent, &Message::default(), children.descendants).map_err(refuse)?;
         self.check_callee(&old.scope.agent).map_err(refuse)?;
-        let retry = || async {
-            match self.make_retry(&children, &old, new_key).await {
+        let retry = || self.make_retry(&children, &old, new_key);
+        let adopted = self.through_outages(retry).await?.map_err(refuse)?;
+        self.adopt(&mut children, adopted, checkpoint).await
+    }
+
+    /// Repeats `work` until it has a result, or an error that will not pass.
+    pub(super) async fn through_outages<T, F: Future<Output = Result<T>>>(
+        &self,
+        work: impl Fn() -> F,
+    ) -> Result<Result<T>, Stopped> {
+        let lasting = || {
+            work().map(|result| match result {
                 Err(error) if error.is_transient() => Err(error),
                 result => Ok(result),
-            }
+            })
         };
-        let made = self.turn.retry_or_fail(retry).await.ok_or_else(|| self.stopped())?;
-        let adopted = made.map_err(refuse)?;
+        self.turn.retry_or_fail(lasting).await.ok_or_else(|| self.stopped())
+    }
 
-        let id = adopted.id;
-        let detached = adopted.detached;
-        let metadata = Some(parent.metadata_of_parent(&id.to_string(), &old.scope.agent));
+    /// Makes a stored task a child of this one, and returns its id.
+    pub(super) async fn adopt(
+        &self,
+        children: &mut Children,
+        adopted: AdoptedChild,
+        checkpoint: Option<Vec<u8>>,
+    ) -> Result<Uuid, Stopped> {
+        let AdoptedChild { id, detached, fingerprint, .. } = adopted;
+        let key = adopted.key.clone();
+        let scope = Scope { agent: adopted.agent.clone(), ..self.turn.writer.scope.clone() };
+        let metadata = Some(self.as_parent(&key).metadata_of_parent(&id.to_string(), &scope.agent));
         let status = Status { metadata, ..Status::new(TaskState::Working, None) };
         let staged = Staged { checkpoint, adopted: Some(adopted.into()), ..Staged::default() };
         if let Err(stopped) = self.write(Input::Output(Change::Status(status)), staged) {
@@ -60,13 +79,13 @@ impl Attempt {
                 Some(StopReason::Superseded | StopReason::Draining)
             );
             if !may_rerun && !detached {
-                let _ = cancel(self.turn.replica(), old.scope, id).await;
+                let _ = cancel(self.turn.replica(), scope, id).await;
             }
             return Err(stopped);
         }
         children.descendants += 1;
         self.new_children.fetch_add(1, Ordering::Relaxed);
-        children.by_key.insert(new_key.into(), Child { id, answers: 0, ..old });
+        children.by_key.insert(key, Child { id, scope, fingerprint, answers: 0 });
         Ok(id)
     }
 

@@ -96,7 +96,8 @@ pub(super) async fn inherit(
         if let Some(orphan) = head.take_if(|_| is_unfinished && !detached) {
             head = end_orphan(replica, &orphan).await?;
         }
-        let parent = Parent::below(&plan.request, &draft.id().to_string(), &old.scope.agent, key);
+        let key = draft.renamed(key);
+        let parent = Parent::below(&plan.request, &draft.id().to_string(), &old.scope.agent, &key);
         let root = parse_task_id(&parent.root_id)?;
         let ancestry = Ancestry { context_ids: parent.context_ids.clone() };
         let mut id = call.child;
@@ -112,7 +113,7 @@ pub(super) async fn inherit(
         }
         children.push(AdoptedChild {
             id,
-            key: key.clone(),
+            key,
             agent: call.agent.clone(),
             fingerprint: link.and_then(|link| link.fingerprint),
             detached,
@@ -126,7 +127,7 @@ pub(super) async fn inherit(
 }
 
 /// Cancels a child that is about to be canceled anyway, and returns it as it has ended.
-async fn end_orphan(replica: &Arc<Replica>, orphan: &Head) -> Result<Option<Head>> {
+pub(super) async fn end_orphan(replica: &Arc<Replica>, orphan: &Head) -> Result<Option<Head>> {
     match cancel(replica, orphan.scope.clone(), orphan.id).await {
         Ok(head) => Ok(Some(head)),
         Err(error) if matches!(error.kind, Kind::TaskNotCancelable | Kind::TaskNotFound) => {

@@ -1,6 +1,6 @@
 //! Fills a retry's draft with the old task's log and steps, and gives it its turn.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use prost::Message as _;
 
@@ -22,11 +22,17 @@ use crate::task::{
 pub(super) async fn copy(draft: &mut Draft<'_>, old: &Head, mut plan: Plan) -> Result<()> {
     let replica = draft.replica;
     let id = draft.id();
-    let has_past = plan.goes_on || !plan.steps.is_empty();
+    let has_past = plan.goes_on || !plan.steps.is_empty() || !plan.earlier.children.is_empty();
     let is_resumable =
         plan.checkpoint.is_some() || plan.steps.iter().any(|it| !it.header.is_only_usage);
     for step in std::mem::take(&mut plan.steps) {
         copy_step(draft, old, step).await?;
+    }
+    if !plan.earlier.children.is_empty() {
+        for child in &mut plan.earlier.children {
+            child.key = draft.renamed(&child.key);
+        }
+        plan.earlier.store(replica, id).await?;
     }
     let mut children = if plan.goes_on { inherit(draft, old, &plan).await? } else { Vec::new() };
 
@@ -35,7 +41,7 @@ pub(super) async fn copy(draft: &mut Draft<'_>, old: &Head, mut plan: Plan) -> R
     let mut first = TurnRequest { parent: plan.request.parent.clone(), ..plan.past.first };
     mark_retry(&mut first.message, &old.id.to_string());
     let limit = replica.writer.task_size_limit;
-    let mut progress = Progress::new(id.to_string(), old.context_id.clone(), draft.at, limit);
+    let mut progress = Progress::new(id.to_string(), plan.context_id, draft.at, limit);
     draft.add_event(progress.advance(Change::Create(first.into()), replica.stamps.next())?).await?;
     if plan.goes_on {
         copy_log(draft, old, &children).await?;
@@ -44,7 +50,8 @@ pub(super) async fn copy(draft: &mut Draft<'_>, old: &Head, mut plan: Plan) -> R
 
     let has_turn = !(plan.goes_on && plan.past.was_asking);
     let waits = replica.store.wait_state(old.id).await?;
-    let has_new_tries = children.iter().any(|it| plan.past.calls[&it.key].child != it.id);
+    let old_children: HashSet<_> = plan.past.calls.values().map(|call| call.child).collect();
+    let has_new_tries = children.iter().any(|it| !old_children.contains(&it.id));
     let wait = wait_of(&plan.request, &waits, old, has_new_tries).filter(|_| has_turn);
     let is_parked = matches!(wait, Some(WaitChange::Begin { .. }));
     let waits_again = is_parked && waits.woken_by.is_some();
@@ -129,7 +136,6 @@ async fn copy_step(draft: &mut Draft<'_>, old: &Head, step: PlacedStep) -> Resul
 
 /// Copies the events between the first and the ending. Each keeps its number, and so each message its position.
 async fn copy_log(draft: &mut Draft<'_>, old: &Head, children: &[AdoptedChild]) -> Result<()> {
-    let task_id = draft.id().to_string();
     let by_name = |child| (name_of(child), child);
     let children: HashMap<_, _> = children.iter().map(by_name).collect();
     let mut events = events(draft.replica, old);
@@ -137,7 +143,7 @@ async fn copy_log(draft: &mut Draft<'_>, old: &Head, children: &[AdoptedChild]) 
     for _ in 2..old.at.seq {
         let mut event = events.next().await?;
         if !event.is_artifact() {
-            readdress(&mut event, &task_id, &children)?;
+            readdress(&mut event, draft, &children)?;
         }
         draft.add_event(event).await?;
         tokio::task::coop::consume_budget().await;
@@ -152,17 +158,18 @@ fn name_of(child: &AdoptedChild) -> String {
 /// Makes a status name the new task and its children.
 fn readdress(
     event: &mut Event,
-    task_id: &str,
+    draft: &Draft<'_>,
     children: &HashMap<String, &AdoptedChild>,
 ) -> Result<()> {
     let Some(Payload::StatusUpdate(mut update)) = event.update.payload()? else { return Ok(()) };
     let said = update.status.as_mut().and_then(|status| status.message.as_mut());
     for message in said.into_iter().chain(event.answer.as_deref_mut()) {
-        message.task_id = task_id.into();
+        message.task_id = draft.id().to_string();
     }
     if let Some(metadata) = &mut update.metadata {
-        let named = Vec::from_iter(metadata.0.fields.keys().filter_map(|it| children.get(it)));
-        for child in named {
+        for name in Vec::from_iter(metadata.0.fields.keys().cloned()) {
+            let Some(child) = children.get(&draft.renamed(&name)) else { continue };
+            metadata.0.fields.remove(&name);
             let link = serde_json::json!({"taskId": child.id.to_string(), "agent": &*child.agent});
             metadata.insert(name_of(child), link);
         }

@@ -60,7 +60,11 @@ async fn fence(replica: &Replica, draft: &Head, old: Uuid) -> Result<()> {
 
 impl<'a> Draft<'a> {
     /// Begins the one draft of a task's retry, or waits for whoever has begun it.
-    pub(super) async fn claim(replica: &'a Arc<Replica>, old: &Head) -> Result<Claim<'a>> {
+    pub(super) async fn claim(
+        replica: &'a Arc<Replica>,
+        old: &Head,
+        context_id: &str,
+    ) -> Result<Claim<'a>> {
         let store = &replica.store;
         let key = key_of(old.id);
         let mut backoff = Backoff::short();
@@ -70,7 +74,7 @@ impl<'a> Draft<'a> {
                 return Ok(Claim::Taken(retry.id));
             }
             let Some(known) = store.dedupe_key(&key).await? else {
-                match Self::begin(replica, old).await? {
+                match Self::begin(replica, old, context_id).await? {
                     Some(draft) => return Ok(Claim::Won(draft.into())),
                     None => continue,
                 }
@@ -89,12 +93,17 @@ impl<'a> Draft<'a> {
         }
     }
 
-    async fn begin(replica: &'a Arc<Replica>, old: &Head) -> Result<Option<Self>> {
+    async fn begin(
+        replica: &'a Arc<Replica>,
+        old: &Head,
+        context_id: &str,
+    ) -> Result<Option<Self>> {
         let id = replica.store.new_task_id();
         let stamp = clock_after(KEPT);
         let at = Position { stamp, ..Position::default() };
         let version = Version::random();
-        let stored = Head { id, at, attempts: 0, turn: None, version, ..old.clone() };
+        let context_id = context_id.into();
+        let stored = Head { id, context_id, at, attempts: 0, turn: None, version, ..old.clone() };
         let dedupe_key = Some(DedupeKey { key: key_of(old.id), task: id, after: 0, stamp });
         let write = Write { dedupe_key, ..Write::of_head(stored.clone(), None) };
         let has_won = replica.store.commit(&write.into()).await?.is_empty();
@@ -112,6 +121,11 @@ impl<'a> Draft<'a> {
 
     pub(super) fn id(&self) -> Uuid {
         self.stored.id
+    }
+
+    /// The new task's form of a step's name or a child's key, which the agent may have made of its task's id.
+    pub(super) fn renamed(&self, name: &str) -> String {
+        name.replace(&self.old.to_string(), &self.id().to_string())
     }
 
     pub(super) async fn add_event(&mut self, event: Event) -> Result<()> {

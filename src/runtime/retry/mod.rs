@@ -1,11 +1,13 @@
 //! Makes the task that goes on where an ended one stopped, for operators and parents alike.
 //!
 //! The new task is copied in pieces under a head that no client sees, and one last commit makes it a task.
-//! Its children are retried before that, each on its own, and that commit adopts them.
+//! Its children are retried before that, each on its own, and that commit adopts them. If it never
+//! comes, the next retry finds those children through the old ones, and adopts them as they are by then.
 
 mod children;
 mod copy;
 mod draft;
+mod earlier;
 mod past;
 mod plan;
 
@@ -16,13 +18,14 @@ use futures_util::future::BoxFuture;
 use uuid::Uuid;
 
 pub(super) use children::later_tries;
+pub(super) use earlier::EarlierChildren;
 
 use self::draft::{Claim, Draft};
 use self::plan::Plan;
 use super::Replica;
 use crate::error::{Error, Kind, Result};
 use crate::store::{Head, Note, Subject};
-use crate::task::Parent;
+use crate::task::{Parent, TurnRequest};
 
 /// How far back a retry goes.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,6 +35,8 @@ pub(crate) enum RetryFrom {
     /// The step with this number or name.
     Step(String),
     Start,
+    /// The start, with this request from a parent that has itself started over.
+    Call(Box<TurnRequest>),
 }
 
 #[cfg_attr(not(feature = "admin"), allow(dead_code))]
@@ -57,7 +62,7 @@ pub(crate) fn retry<'a>(
         agent.callers.check(&old.scope.caller)?;
         let plan = Plan::read(replica, &agent, old, from, parent).await?;
         let Some(plan) = plan else { return Ok(Retried::NeedsResending) };
-        let mut draft = match Draft::claim(replica, old).await? {
+        let mut draft = match Draft::claim(replica, old, &plan.context_id).await? {
             Claim::Won(draft) => draft,
             Claim::Taken(id) => return Ok(Retried::Before(id)),
         };

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::RetryFrom;
+use super::earlier::{EarlierChildren, may_have_steps_below};
 use super::past::Past;
 use crate::basics::budget::{MemoryWait, Reservation};
 use crate::error::{Kind, Result};
@@ -22,6 +23,8 @@ pub(super) struct Plan {
     /// The new task has the old one's log. Otherwise it has only the first message.
     pub(super) goes_on: bool,
     pub(super) request: TurnRequest,
+    pub(super) context_id: String,
+    pub(super) earlier: EarlierChildren,
     pub(super) checkpoint: Option<Vec<u8>>,
     pub(super) steps: Vec<PlacedStep>,
     /// When the last step began that the retry does not go back before.
@@ -45,17 +48,20 @@ impl Plan {
         let mut reserved = reader.budget.open(&old.scope.caller);
         reserved.resize(need.min(reader.budget.largest_buffer()), MemoryWait::Brief).await?;
         let steps = reader.placed_steps(old.id).await?;
-        let has_steps = steps.iter().any(|it| !it.header.is_only_usage);
+        let earlier = EarlierChildren::read(replica, old.id).await?;
+        let has_steps = steps.iter().any(|it| !it.header.is_only_usage)
+            || !earlier.children.is_empty()
+            || may_have_steps_below(replica, old.id).await?;
         let is_completed = old.at.state == TaskState::Completed;
         if is_completed && has_steps && *from == RetryFrom::Failure {
             return Err(Kind::UnsupportedOperation.because(
-                "the task has completed, so a retry would repeat its steps; \
+                "the task has completed, so a retry would repeat its steps or its children's; \
                  say which with --from-step or --from-start",
             ));
         }
         let first_step = match from {
             RetryFrom::Step(name) => Some(step_named(&steps, name)?),
-            RetryFrom::Failure | RetryFrom::Start => None,
+            RetryFrom::Failure | RetryFrom::Start | RetryFrom::Call(_) => None,
         };
 
         let mut past = Past::of_start(replica, old).await?;
@@ -86,7 +92,9 @@ impl Plan {
         let mut plan = Self {
             request: past.first.clone(),
             past,
-            goes_on: has_progress && *from != RetryFrom::Start,
+            goes_on: has_progress && matches!(from, RetryFrom::Failure | RetryFrom::Step(_)),
+            context_id: old.context_id.clone(),
+            earlier,
             checkpoint,
             steps,
             last_step_began: 0,
@@ -96,6 +104,10 @@ impl Plan {
             plan.go_on(old, stored, first_step)?;
         } else {
             plan.start_over(stored);
+            plan.earlier = plan.earlier.after(replica, old, &plan.past).await?;
+        }
+        if let RetryFrom::Call(request) = from {
+            plan.replace_request(request);
         }
         plan.request.parent = parent.map(Box::new);
         plan.request.retried_task_ids = retried_task_ids;
@@ -114,6 +126,15 @@ impl Plan {
             step.reopen();
             step.position = ANY_POSITION;
         }
+    }
+
+    fn replace_request(&mut self, request: &TurnRequest) {
+        self.request = request.clone();
+        if !request.message.context_id.is_empty() {
+            self.context_id.clone_from(&request.message.context_id);
+        }
+        self.request.message.context_id.clone_from(&self.context_id);
+        self.past.first = self.request.clone();
     }
 
     fn go_on(&mut self, old: &Head, stored: Option<TurnRequest>, first: Option<u32>) -> Result<()> {

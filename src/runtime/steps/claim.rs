@@ -150,6 +150,7 @@ impl Attempt {
         header.is_inherited = false;
         header.abandoned_after = 0;
         header.wakes = self.request.wakes;
+        header.attempt = self.number;
         header.checkpoint_mark = self.checkpoint_mark.load(Ordering::Relaxed);
         header.tries = header.tries.saturating_add(1);
         header.parent_errors = state.ledger.errors_of(header.parent);

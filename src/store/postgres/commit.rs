@@ -91,6 +91,7 @@ fn push_head(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
         &head.turn.map(|turn| turn.losses.counted.cast_signed()),
         &head.turn.map(|turn| turn.losses.is_suspect),
         &head.turn.map(|turn| turn.losses.is_resumable),
+        &i64::from(write.last_step()),
     ])
 }
 

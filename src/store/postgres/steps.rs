@@ -9,7 +9,7 @@ use crate::store::*;
 
 impl Postgres {
     pub(super) async fn step_counts(&self, task: Uuid) -> StoreResult<StepCounts> {
-        let sql = "SELECT count(*), coalesce(max(number), 0), coalesce(max(position), 0)
+        let sql = "SELECT count(*), greatest(max(number), (SELECT last_step FROM a2ad_tasks WHERE id = $1), 0), coalesce(max(position), 0)
                    FROM a2ad_steps WHERE task = $1";
         let counts = |row: &Row| StepCounts {
             stored: number(row, 0),

@@ -126,13 +126,14 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
     let state = at.state as i32;
     let (opening_seq, opening) = opening.map(|row| (row.seq, &row.body)).unzip();
     let checksum = checksum::of_head(&write.head);
+    let last_step = write.last_step();
     let Some(base) = write.base else {
         let is_founder = founder(context_id) == Some(key);
         let inserted = run(
             db,
-            "INSERT OR IGNORE INTO tasks (key, state, stamp, seq, size, attempts, version, checksum, id, scope, context, founder, opening_seq, opening)
-             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)",
-            params![key, state, at.stamp, at.seq, at.size, attempts, version.0, checksum, id.as_bytes(), scope, context_id, is_founder, opening_seq, opening],
+            "INSERT OR IGNORE INTO tasks (key, state, stamp, seq, size, attempts, version, checksum, id, scope, context, founder, opening_seq, opening, last_step)
+             VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)",
+            params![key, state, at.stamp, at.seq, at.size, attempts, version.0, checksum, id.as_bytes(), scope, context_id, is_founder, opening_seq, opening, last_step],
         );
         return Ok(inserted? == 1);
     };
@@ -140,7 +141,7 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
     if write.rows.iter().all(|row| row.only_chunks) {
         let updated = run(
             db,
-            "UPDATE tasks SET seq = ?4, size = ?5, attempts = ?6, version = ?7, checksum = ?8
+            "UPDATE tasks SET seq = ?4, size = ?5, attempts = ?6, version = ?7, checksum = ?8, last_step = max(last_step, ?10)
              WHERE key = ?1 AND version = ?9 AND state = ?2 AND stamp = ?3",
             params![
                 key,
@@ -151,7 +152,8 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
                 attempts,
                 version.0,
                 checksum,
-                base.version.0
+                base.version.0,
+                last_step
             ],
         );
         if updated? == 1 {
@@ -161,9 +163,9 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
     let updated = run(
         db,
         "UPDATE tasks SET state = ?2, stamp = ?3, seq = ?4, size = ?5, attempts = ?6, version = ?7, checksum = ?8,
-             opening_seq = coalesce(?10, opening_seq), opening = coalesce(?11, opening)
+             opening_seq = coalesce(?10, opening_seq), opening = coalesce(?11, opening), last_step = max(last_step, ?12)
          WHERE key = ?1 AND version = ?9",
-        params![key, state, at.stamp, at.seq, at.size, attempts, version.0, checksum, base.version.0, opening_seq, opening],
+        params![key, state, at.stamp, at.seq, at.size, attempts, version.0, checksum, base.version.0, opening_seq, opening, last_step],
     );
     Ok(updated? == 1)
 }

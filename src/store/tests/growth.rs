@@ -38,7 +38,7 @@ fn calls() -> Vec<String> {
         format!("a2ad_search(NULL, NULL, {context}, '{{3,4}}', NULL, {stamp}, '{last}', 5)")
     };
     let write = format!(
-        "ARRAY[ROW('{id}', '', '', '0', 4, 1, 1, 1, 1, 1, 0, 1, 2, true, true, NULL, NULL, NULL, NULL, NULL)::a2ad_write]"
+        "ARRAY[ROW('{id}', '', '', '0', 4, 1, 1, 1, 1, 1, 0, 1, 2, true, true, NULL, NULL, NULL, NULL, NULL, 0)::a2ad_write]"
     );
     vec![
         list("NULL, '{1,2,3,4,5,6,7,8}', NULL"),
@@ -72,7 +72,7 @@ fn calls() -> Vec<String> {
         "a2ad_take_orphans('{busy}', 99999, 999999, '{3}', 1)".into(),
         format!(
             "a2ad_store_waits('{{}}', ARRAY[ROW('{id}', 2, 1, 0, 9999, 9999, NULL, NULL, NULL)::a2ad_wait_change],
-                 ARRAY[ROW('{id}', 0, 0, 0, 0)::a2ad_change_for_parent], '{{{id}}}', ARRAY[3])"
+                 ARRAY[ROW('{id}', 0, 0, 0, 0)::a2ad_change_for_parent], '{{}}', '{{{id}}}', ARRAY[3])"
         ),
         // Its version stays, so that it wins each time.
         format!(

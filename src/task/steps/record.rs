@@ -75,6 +75,9 @@ pub(crate) struct StepHeader {
     /// The mark of the checkpoint that the task had then. A retry goes back to the step only with that one.
     #[prost(uint64, tag = "31")]
     pub(crate) checkpoint_mark: u64,
+    /// The attempt of the turn in which the last try began.
+    #[prost(uint32, tag = "32")]
+    pub(crate) attempt: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]

@@ -8,6 +8,7 @@ use a2ad::{AgentConfig, AgentResult, Call, Server, StepError, Storage, TaskHandl
 use serde_json::json;
 
 use super::*;
+use crate::commands::Shell;
 
 on_each_store!(
     only_the_failed_step_runs_again_under_its_key_however_often_it_is_retried,
@@ -18,6 +19,12 @@ on_each_store!(
     a_child_that_an_operator_has_retried_is_not_run_again_for_its_parent,
     a_parent_calls_a_failed_child_again_once,
     a_task_of_many_pieces_is_copied_whole,
+    descendants_keep_their_steps_and_keys_in_every_kind_of_retry,
+    a_retry_that_stopped_between_two_children_is_completed_by_the_next,
+    a_removed_child_is_neither_called_again_nor_started_over,
+    a_detached_child_that_still_runs_is_kept,
+    a_nested_step_that_was_pausing_is_tried_at_once,
+    a_step_that_was_cut_short_is_unfinished_until_it_is_tried_again,
 );
 
 /// What the steps of a test's agent call.
@@ -59,6 +66,7 @@ struct Site {
     _server: Embedded,
     bank: Arc<Bank>,
     client: Client,
+    shell: Shell,
     admin: AdminServiceClient<Channel>,
 }
 
@@ -77,6 +85,7 @@ impl Site {
         let channel = Client::new(server.admin.unwrap(), Binding::Grpc).channel();
         Self {
             client: server.client(),
+            shell: Shell::at(server.admin.unwrap()),
             _server: server,
             bank,
             admin: AdminServiceClient::new(channel),
@@ -89,6 +98,16 @@ impl Site {
         let from_step = if from_start { String::new() } else { from.into() };
         let request = ChangeTasksRequest { ids: vec![id.into()], from_step, from_start };
         self.admin.clone().retry_tasks(request).await.unwrap().into_inner().results.remove(0)
+    }
+
+    /// Retries through the command, and returns the new task once it has settled.
+    async fn retry_with(&self, id: &str, flags: &str) -> Task {
+        let printed = self.shell.json(&format!("tasks retry {id} {flags}")).await;
+        self.client.settled(printed["results"][0]["newTaskId"].as_str().unwrap()).await
+    }
+
+    async fn until_called(&self, name: &str) {
+        eventually(name, async || (self.bank.count(name) > 0).then_some(())).await;
     }
 
     async fn retry(&self, id: &str, from: &str) -> Task {
@@ -199,9 +218,9 @@ async fn the_options_go_further_back_under_the_same_keys(store: &str) {
     for (from, refusal) in [("", "--from-step"), ("4", "names none"), ("c", "state was replaced")] {
         assert_has(&site.ask_retry(&first.id, from).await.error, refusal);
     }
-    let second = site.retry(&first.id, "2").await;
+    let second = site.retry_with(&first.id, "--from-step 2").await;
     assert_eq!((&*said(&second), counts()), ("None", [1, 2, 2]));
-    let third = site.retry(&second.id, "start").await;
+    let third = site.retry_with(&second.id, "--from-start").await;
     assert_eq!((&*said(&third), counts()), ("None", [2, 3, 3]));
 }
 
@@ -294,6 +313,157 @@ async fn a_task_of_many_pieces_is_copied_whole(store: &str) {
     let done = site.retry(&failed.id, "").await;
     assert_eq!(done.state(), TaskState::Completed);
     assert!(!done.artifacts.is_empty() && output(&done) == output(&failed));
+}
+
+async fn descendants_keep_their_steps_and_keys_in_every_kind_of_retry(store: &str) {
+    let site = Site::new(store, |task, bank| async move {
+        let next = match &*task.text() {
+            "root" if task.message_position() == 0 => return Ok(task.input_required("Sure?")),
+            "yes" => "child",
+            "child" => "grandchild",
+            _ => {
+                bank.pay(&task, "refund").await?;
+                bank.pay(&task, "flaky").await?;
+                return Ok(task.complete());
+            }
+        };
+        let key = format!("below {}", task.task_id());
+        task.call(Call::new(&key, "", next)).await?;
+        let has_worked = task.await_child(&key).await?.state() == TaskState::Completed;
+        Ok(if has_worked { task.complete() } else { task.fail("the child failed") })
+    })
+    .await;
+    let counts = || ["refund", "flaky"].map(|it| site.bank.count(it));
+    let confirm = async |task: Task| site.client.run(answer_to(&task, "yes")).await;
+    let failed = confirm(site.client.run("root").await).await;
+    let failed = confirm(site.retry(&failed.id, "start").await).await;
+    assert_eq!((failed.state(), counts()), (TaskState::Failed, [2, 2]));
+    site.bank.mend();
+    let done = site.retry(&failed.id, "").await;
+    assert_eq!((done.state(), counts()), (TaskState::Completed, [2, 3]));
+    assert_has(&site.ask_retry(&done.id, "").await.error, "--from-start");
+
+    // The keys outlast retries that never reach their call.
+    let mut task = done;
+    for from in ["start", "start"] {
+        task = site.retry(&task.id, from).await;
+        site.client.cancel(&task.id).await.unwrap();
+    }
+    let done = confirm(site.retry(&task.id, "").await).await;
+    assert_eq!((done.state(), counts()), (TaskState::Completed, [3, 4]));
+}
+
+async fn a_retry_that_stopped_between_two_children_is_completed_by_the_next(store: &str) {
+    let site = Site::new(store, pays_through_children).await;
+    let failed = site.client.run("all b+flaky c+slow").await;
+    site.bank.mend();
+    // The second child stops the retry, since its own retry has been removed.
+    let second = child_of(&failed, "c+slow");
+    site.client.settled(&second).await;
+    let removed = site.retry(&second, "").await;
+    site.shell.run(&format!("tasks delete {} --yes", removed.id)).await;
+    assert_has(&site.ask_retry(&failed.id, "").await.error, "no longer stored");
+    eventually("the first child", async || (site.bank.count("flaky") == 2).then_some(())).await;
+
+    site.retry(&second, "").await;
+    let done = site.retry(&failed.id, "").await;
+    assert_eq!(done.state(), TaskState::Completed);
+    assert_eq!(["b", "c", "flaky"].map(|it| site.bank.count(it)), [1, 1, 2]);
+}
+
+/// Calls a child that pays for its text, which is detached if that is `slow`. It then pays `flaky`.
+async fn calls_then_pays(task: TaskHandle, bank: Arc<Bank>) -> AgentResult {
+    let text = task.text();
+    match text.strip_prefix("call ") {
+        None => bank.pay(&task, &text).await?,
+        Some(name) => {
+            let call = Call::new("child", "", name);
+            task.call(if name == "slow" { call.detached() } else { call }).await?;
+            if name != "slow" && task.checkpoint().is_none() {
+                task.await_child("child").await?;
+                task.save_checkpoint(true).await?;
+            }
+            bank.pay(&task, "flaky").await?;
+        }
+    }
+    Ok(task.complete())
+}
+
+async fn a_removed_child_is_neither_called_again_nor_started_over(store: &str) {
+    let site = Site::new(store, calls_then_pays).await;
+    let failed = site.client.run("call refund").await;
+    site.shell.run(&format!("tasks delete {} --yes", child_of(&failed, "child"))).await;
+    site.bank.mend();
+    assert_has(&site.ask_retry(&failed.id, "start").await.error, "no longer stored");
+    assert_eq!(site.retry(&failed.id, "").await.state(), TaskState::Completed);
+    assert_eq!(site.bank.count("refund"), 1);
+}
+
+async fn a_detached_child_that_still_runs_is_kept(store: &str) {
+    let site = Site::new(store, calls_then_pays).await;
+    let failed = site.client.run("call slow").await;
+    site.until_called("slow").await;
+    site.bank.mend();
+    assert_has(&site.ask_retry(&failed.id, "start").await.error, "still running");
+    let done = site.retry(&failed.id, "").await;
+    assert_eq!(done.state(), TaskState::Completed);
+    let child = site.client.get(&child_of(&done, "child")).await.unwrap();
+    assert_eq!((child.state(), site.bank.count("slow")), (TaskState::Working, 1));
+}
+
+async fn a_nested_step_that_was_pausing_is_tried_at_once(store: &str) {
+    let site = Site::new(store, |task, bank| async move {
+        let handle = &task;
+        let bank = &bank;
+        let hour = Duration::from_secs(3600);
+        let outer = a2ad::Step::new("outer").attempts(2).backoff(hour, hour);
+        task.step(outer, (), |_| async move {
+            bank.pay(handle, "refund").await?;
+            Ok(bank.pay(handle, "flaky").await?)
+        })
+        .await?;
+        Ok(task.complete())
+    })
+    .await;
+    let first = site.client.start("go").await;
+    let steps = async |id: &str| site.shell.run(&format!("tasks steps {id}")).await;
+    eventually("the pause", async || steps(&first.id).await.contains("pausing").then_some(()))
+        .await;
+    site.client.cancel(&first.id).await.unwrap();
+    site.bank.mend();
+    let done = site.retry(&first.id, "").await;
+    assert_eq!(done.state(), TaskState::Completed);
+    assert_eq!(["refund", "flaky"].map(|it| site.bank.count(it)), [1, 2]);
+    let table = steps(&done.id).await;
+    let inherited = Vec::from_iter(table.lines().filter(|it| it.contains("(inherited)")));
+    assert!(matches!(inherited[..], [line] if line.contains("refund")), "{table}");
+}
+
+async fn a_step_that_was_cut_short_is_unfinished_until_it_is_tried_again(store: &str) {
+    let site = Site::new(store, |task, bank| async move {
+        task.add_usage("small", 1, 2).await?;
+        if bank.count("slow") > 0 {
+            task.step("other", (), |_| async { Ok(()) }).await?;
+            bank.calls.lock().unwrap().push(("rerun".into(), String::new()));
+            std::future::pending::<()>().await;
+        }
+        bank.pay(&task, "slow").await?;
+        Ok(task.complete())
+    })
+    .await;
+    let first = site.client.start("go").await;
+    site.until_called("slow").await;
+    site.client.cancel(&first.id).await.unwrap();
+    let id = site.ask_retry(&first.id, "").await.new_task_id;
+    site.until_called("rerun").await;
+    let steps = site.shell.json(&format!("tasks steps {id}")).await;
+    assert_eq!(steps["steps"][1]["state"], "STEP_STATE_UNFINISHED");
+    let bill = site.shell.run("usage --by day --csv").await;
+    let days = Vec::from_iter(bill.lines().skip(1));
+    assert!(
+        matches!(days[..], [day] if day.starts_with("20") && day.ends_with(",1,1,2")),
+        "{bill}"
+    );
 }
 
 /// The parent asks, and then calls its child again. The child, and then the parent, fail once.

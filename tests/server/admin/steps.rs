@@ -261,6 +261,7 @@ async fn a_damaged_or_missing_step_is_found_and_never_repeated(store: &str) {
             "its step 1 does not match its checksum",
         ),
         ("DELETE FROM steps WHERE number = 1", "its step 1 is missing"),
+        ("DELETE FROM steps WHERE number > 1", "its step 2 is missing"),
     ] {
         let site = Site::start(store, |it| it).await;
         let task = site.client.start("pay").await;

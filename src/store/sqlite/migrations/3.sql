@@ -143,6 +143,9 @@ DROP TABLE orphans;
 DROP INDEX tasks_by_owner;
 ALTER TABLE tasks DROP owner;
 
+-- The highest number that a step of the task has had.
+ALTER TABLE tasks ADD last_step INTEGER NOT NULL DEFAULT 0;
+
 -- One row for each step of a task: see src/store/steps.rs. The body is packed, as a log's rows are.
 CREATE TABLE steps (
     task     INTEGER NOT NULL,

@@ -92,9 +92,10 @@ BEGIN
         FROM unnest(memories) m JOIN unnest(writes) w ON w.id = m.task ORDER BY 1, 2, 3, 4 DESC
         ON CONFLICT (context, agent, caller) DO UPDATE SET stamp = excluded.stamp, body = excluded.body;
     END IF;
-    IF links <> '{}' OR waits <> '{}' OR for_parents <> '{}' OR ended <> '{}' THEN
+    IF links <> '{}' OR waits <> '{}' OR for_parents <> '{}' OR ended <> '{}' OR adoptions <> '{}' THEN
         PERFORM a2ad_store_waits(
-            links => links, waits => waits, for_parents => for_parents, ended => ended, terminal => terminal);
+            links => links, waits => waits, for_parents => for_parents, adoptions => adoptions,
+            ended => ended, terminal => terminal);
     END IF;
     IF adoptions <> '{}' THEN
         PERFORM a2ad_adopt_children(adoptions => adoptions, terminal => terminal, interrupted => interrupted);

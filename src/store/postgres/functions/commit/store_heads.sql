@@ -19,15 +19,16 @@ BEGIN
 
     IF batch.adds_task THEN
         -- Nobody follows a new task yet, so it shows in the poll only if another replica could take its turn.
-        INSERT INTO a2ad_tasks (id, agent, caller, context, state, stamp, seq, size, attempts, version, checksum, xid)
-        SELECT id, agent, caller, context, state, stamp, seq, size, attempts, version, checksum,
+        INSERT INTO a2ad_tasks (id, agent, caller, context, state, stamp, seq, size, attempts, version, checksum, last_step, xid)
+        SELECT id, agent, caller, context, state, stamp, seq, size, attempts, version, checksum, last_step,
                CASE WHEN phase IS NOT NULL AND owner IS NULL THEN pg_current_xact_id() END
         FROM unnest(writes) WHERE base_version IS NULL;
     END IF;
     IF batch.replaced IS NOT NULL THEN
         UPDATE a2ad_tasks t
         SET state = w.state, stamp = w.stamp, seq = w.seq, size = w.size, attempts = w.attempts,
-            version = w.version, checksum = w.checksum, xid = pg_current_xact_id()
+            version = w.version, checksum = w.checksum, last_step = greatest(t.last_step, w.last_step),
+            xid = pg_current_xact_id()
         FROM unnest(writes) w WHERE t.id = w.id AND t.id = ANY (batch.replaced);
     END IF;
 

@@ -1,7 +1,8 @@
 -- Stores what writes that have won do to their own waits, to their parents' counts, and to the links
--- of the tasks that have `ended`.
+-- of the tasks that have `ended`. It also locks the waits and links that the adoptions will change.
 CREATE OR REPLACE FUNCTION a2ad_store_waits(
-    links a2ad_new_link[], waits a2ad_wait_change[], for_parents a2ad_change_for_parent[], ended uuid[], terminal integer[]
+    links a2ad_new_link[], waits a2ad_wait_change[], for_parents a2ad_change_for_parent[], adoptions a2ad_adoption[],
+    ended uuid[], terminal integer[]
 ) RETURNS void LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_mergejoin = off SET enable_nestloop = off
@@ -10,12 +11,13 @@ DECLARE
     -- The tasks whose counts change.
     counting constant uuid[] := ARRAY (
         SELECT parent FROM a2ad_links WHERE child = ANY (ARRAY (SELECT task FROM unnest(for_parents)))
-        UNION ALL SELECT unnest(ARRAY[parent, root]) FROM unnest(links));
+        UNION ALL SELECT unnest(ARRAY[parent, root]) FROM unnest(links)
+        UNION ALL SELECT unnest(ARRAY[parent, root]) FROM unnest(adoptions));
 BEGIN
     PERFORM FROM a2ad_waits WHERE task = ANY (counting || ended || ARRAY (SELECT task FROM unnest(waits)))
     ORDER BY task FOR UPDATE;
     -- Most tasks never wait, and are neither parents nor children.
-    IF NOT FOUND AND links = '{}' AND waits = '{}' THEN
+    IF NOT FOUND AND links = '{}' AND waits = '{}' AND adoptions = '{}' THEN
         RETURN;
     END IF;
 
@@ -41,6 +43,12 @@ BEGIN
     ) AS c (task, working, asking, news, questions, descendants)
     WHERE w.task = c.task AND w.task = ANY (counting);
 
+    IF adoptions <> '{}' THEN
+        PERFORM FROM a2ad_links
+        WHERE child = ANY (ARRAY (SELECT child FROM unnest(adoptions))
+                           || ARRAY (SELECT child FROM a2ad_links WHERE parent = ANY (ended) AND is_needed))
+        ORDER BY child FOR UPDATE;
+    END IF;
     IF ended <> '{}' THEN
         -- A root's row stays, since detached descendants still count against it. So does one that says
         -- what ended the last wait, which a retry needs.

@@ -7,7 +7,7 @@ CREATE TYPE a2ad_write AS (
     state integer, stamp bigint, seq bigint, size bigint, attempts integer, version bigint, checksum integer,
     base_version bigint, base_state integer, has_ended boolean,
     changes_turn boolean, phase integer, due bigint, owner bigint, losses integer, is_suspect boolean,
-    is_resumable boolean
+    is_resumable boolean, last_step bigint
 );
 
 CREATE TYPE a2ad_new_link AS (

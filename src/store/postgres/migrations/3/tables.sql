@@ -38,6 +38,8 @@ ALTER INDEX a2ad_hook_failures_pkey RENAME TO a2ad_webhook_failures_pkey;
 
 -- A row has no checksum until this format writes it.
 ALTER TABLE a2ad_tasks ADD checksum integer;
+-- The highest number that a step of the task has had.
+ALTER TABLE a2ad_tasks ADD last_step bigint NOT NULL DEFAULT 0;
 ALTER TABLE a2ad_dedupe_keys ADD checksum integer;
 
 -- The link between a parent and a child, which lasts as long as either task is stored.
