@@ -38,7 +38,7 @@ fn calls() -> Vec<String> {
         format!("a2ad_search(NULL, NULL, {context}, '{{3,4}}', NULL, {stamp}, '{last}', 5)")
     };
     let write = format!(
-        "ARRAY[ROW('{id}', '', '', '0', 4, 1, 1, 1, 1, 1, 0, 1, 2, true, true, NULL, NULL, NULL, NULL, NULL, 0)::a2ad_write]"
+        "ARRAY[ROW('{id}', '', '', '0', 4, 1, 1, 1, 1, 1, 0, 1, 2, true, true, NULL, NULL, NULL, NULL, NULL, NULL, 0)::a2ad_write]"
     );
     vec![
         list("NULL, '{1,2,3,4,5,6,7,8}', NULL"),
