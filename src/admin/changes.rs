@@ -46,6 +46,7 @@ impl Admin {
         request: ChangeTasksRequest,
     ) -> Result<ChangeTasksResponse> {
         let from = match (&*request.from_step, request.from_start) {
+            ("", false) if request.despite_later_steps => RetryFrom::FailureDespiteLaterSteps,
             ("", false) => RetryFrom::Failure,
             ("", true) => RetryFrom::Start,
             (_, true) => return Err(Error::invalid("fromStep", "cannot be given with fromStart")),

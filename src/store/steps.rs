@@ -67,8 +67,6 @@ pub(crate) struct StepCounts {
     pub(crate) stored: u32,
     /// The highest number that the task has had. It differs from `stored` only if rows have been lost.
     pub(crate) last: u32,
-    /// The highest position, or 0.
-    pub(crate) last_position: i64,
 }
 
 /// The tokens of one call to a model.

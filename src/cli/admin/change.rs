@@ -45,16 +45,20 @@ pub(in crate::cli) struct Retry {
     /// Begin with the first message, and run every step and child again
     #[arg(long)]
     from_start: bool,
+    /// Go on from the failed step although later ones have run, such as a refund
+    #[arg(long, conflicts_with_all = ["from_step", "from_start"])]
+    despite_later_steps: bool,
 }
 
 impl Retry {
     pub(super) async fn run(self, client: &Client, json: bool) -> Result<(), BoxError> {
-        let Self { selection, from_step, from_start } = self;
+        let Self { selection, from_step, from_start, despite_later_steps } = self;
         if from_step.is_some() && selection.ids.len() != 1 {
             return Err("--from-step needs exactly one task's id".into());
         }
         let from_step = from_step.unwrap_or_default();
-        let options = ChangeTasksRequest { ids: Vec::new(), from_step, from_start };
+        let options =
+            ChangeTasksRequest { ids: Vec::new(), from_step, from_start, despite_later_steps };
         Change::Retry.run_with(client, selection, &options, json).await
     }
 }

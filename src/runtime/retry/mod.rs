@@ -32,6 +32,8 @@ use crate::task::{Parent, TurnRequest};
 #[cfg_attr(not(feature = "admin"), allow(dead_code))]
 pub(crate) enum RetryFrom {
     Failure,
+    /// The failed step, although later ones may have undone what came before it.
+    FailureDespiteLaterSteps,
     /// The step with this number or name.
     Step(String),
     Start,

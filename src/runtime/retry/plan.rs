@@ -52,8 +52,10 @@ impl Plan {
         let has_steps = steps.iter().any(|it| !it.header.is_only_usage)
             || !earlier.children.is_empty()
             || may_have_steps_below(replica, old.id).await?;
+        let is_from_failure =
+            matches!(from, RetryFrom::Failure | RetryFrom::FailureDespiteLaterSteps);
         let is_completed = old.at.state == TaskState::Completed;
-        if is_completed && has_steps && *from == RetryFrom::Failure {
+        if is_completed && has_steps && is_from_failure {
             return Err(Kind::UnsupportedOperation.because(
                 "the task has completed, so a retry would repeat its steps or its children's; \
                  say which with --from-step or --from-start",
@@ -61,7 +63,10 @@ impl Plan {
         }
         let first_step = match from {
             RetryFrom::Step(name) => Some(step_named(&steps, name)?),
-            RetryFrom::Failure | RetryFrom::Start | RetryFrom::Call(_) => None,
+            RetryFrom::Failure
+            | RetryFrom::FailureDespiteLaterSteps
+            | RetryFrom::Start
+            | RetryFrom::Call(_) => None,
         };
 
         let mut past = Past::of_start(replica, old).await?;
@@ -92,7 +97,7 @@ impl Plan {
         let mut plan = Self {
             request: past.first.clone(),
             past,
-            goes_on: has_progress && matches!(from, RetryFrom::Failure | RetryFrom::Step(_)),
+            goes_on: has_progress && (is_from_failure || first_step.is_some()),
             context_id: old.context_id.clone(),
             earlier,
             checkpoint,
@@ -101,7 +106,7 @@ impl Plan {
             _reserved: reserved,
         };
         if plan.goes_on {
-            plan.go_on(old, stored, first_step)?;
+            plan.go_on(old, stored, from, first_step)?;
         } else {
             plan.start_over(stored);
             plan.earlier = plan.earlier.after(replica, old, &plan.past).await?;
@@ -137,7 +142,13 @@ impl Plan {
         self.past.first = self.request.clone();
     }
 
-    fn go_on(&mut self, old: &Head, stored: Option<TurnRequest>, first: Option<u32>) -> Result<()> {
+    fn go_on(
+        &mut self,
+        old: &Head,
+        stored: Option<TurnRequest>,
+        from: &RetryFrom,
+        first: Option<u32>,
+    ) -> Result<()> {
         // A task that ended in format 2 has only what its log says of its last request.
         if let Some(answer) = self.past.answer.take() {
             self.request = answer;
@@ -158,8 +169,13 @@ impl Plan {
             // No step's error is the cause of a cancel.
             let is_canceled = old.at.state == TaskState::Canceled;
             let blamed = if is_canceled { Some(0) } else { self.past.failed_step };
-            reopen_failure(&mut self.steps, turn, blamed);
-            return Ok(());
+            let later = reopen_failure(&mut self.steps, turn, blamed);
+            let Some(later) = later.filter(|_| *from == RetryFrom::Failure) else { return Ok(()) };
+            return Err(Kind::UnsupportedOperation.because(format!(
+                "step {} ({:?}) of task {} began after the failed one had ended, and may have undone earlier \
+                 steps; if it has not, retry that task with --despite-later-steps",
+                later.number, later.header.name, old.id
+            )));
         };
         let refuse = |why: &str| {
             Err(Kind::UnsupportedOperation

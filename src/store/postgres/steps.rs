@@ -9,13 +9,9 @@ use crate::store::*;
 
 impl Postgres {
     pub(super) async fn step_counts(&self, task: Uuid) -> StoreResult<StepCounts> {
-        let sql = "SELECT count(*), greatest(max(number), (SELECT last_step FROM a2ad_tasks WHERE id = $1), 0), coalesce(max(position), 0)
+        let sql = "SELECT count(*), greatest(max(number), (SELECT last_step FROM a2ad_tasks WHERE id = $1), 0)
                    FROM a2ad_steps WHERE task = $1";
-        let counts = |row: &Row| StepCounts {
-            stored: number(row, 0),
-            last: number(row, 1),
-            last_position: row.get(2),
-        };
+        let counts = |row: &Row| StepCounts { stored: number(row, 0), last: number(row, 1) };
         Ok(self.calls.query(sql, &[&task]).await?.first().map(counts).unwrap_or_default())
     }
 

@@ -31,11 +31,10 @@ pub(super) fn put(db: &Connection, Write { head, steps, usage, .. }: &Write) -> 
 }
 
 pub(super) fn count(db: &Connection, task: Uuid) -> Result<StepCounts> {
-    let sql = "SELECT count(*), max(coalesce(max(number), 0), coalesce((SELECT last_step FROM tasks WHERE key = ?1), 0)),
-                      coalesce(max(position), 0) FROM steps WHERE task = ?1";
-    let (stored, last, last_position) =
-        db.prepare_cached(sql)?.query_row([key(task)], |row| row.try_into())?;
-    Ok(StepCounts { stored, last, last_position })
+    let sql = "SELECT count(*), max(coalesce(max(number), 0), coalesce((SELECT last_step FROM tasks WHERE key = ?1), 0))
+                   FROM steps WHERE task = ?1";
+    let (stored, last) = db.prepare_cached(sql)?.query_row([key(task)], |row| row.try_into())?;
+    Ok(StepCounts { stored, last })
 }
 
 pub(super) fn list(db: &Connection, range: StepRange) -> Result<Vec<StepRow>> {

@@ -38,7 +38,7 @@ async fn steps_are_listed_in_pages_and_by_position(site: Site) {
     assert_eq!(numbers(all_of(task)).await, [1, 2, 3, 4]);
     assert_eq!(numbers(StepRange { after: 1, limit: 2, ..all_of(task) }).await, [2, 3]);
     assert_eq!(numbers(StepRange { position: Some(5), ..all_of(task) }).await, [2, 4]);
-    let counts = StepCounts { stored: 4, last: 4, last_position: 5 };
+    let counts = StepCounts { stored: 4, last: 4 };
     assert_eq!(store.count_steps(task).await.unwrap(), counts);
 }
 

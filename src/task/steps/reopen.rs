@@ -39,16 +39,29 @@ impl PlacedStep {
 }
 
 /// Reopens the errors that ended after the failed step began, and the steps around it that failed with
-/// it. That step is the `blamed` one, which 0 says that there is not, or else the turn's last.
-pub(crate) fn reopen_failure(steps: &mut [PlacedStep], turn: LastTurn, blamed: Option<u32>) {
+/// it. That step is the `blamed` one, which 0 says that there is not, or else the turn's last. Another
+/// error stays if a step has begun since, which may have been its fallback.
+///
+/// Returns the first step that began after the failed one had ended. It may have undone earlier steps.
+pub(crate) fn reopen_failure(
+    steps: &mut [PlacedStep],
+    turn: LastTurn,
+    blamed: Option<u32>,
+) -> Option<PlacedStep> {
     let failed = match blamed {
         Some(number) => steps.iter().find(|it| it.number == number),
         None => steps.iter().rfind(|it| it.has_run() && it.is_in(turn)),
     };
     let since = failed.map_or(i64::MAX, |it| it.header.started);
     let enclosing = with_enclosing(steps, failed.map_or(0, |it| it.number));
+    let made = || steps.iter().filter(|it| it.position == turn.position && it.has_run());
+    let last_began = made().map(|it| it.header.started).max().unwrap_or_default();
+    let failed = failed.filter(|it| it.header.status() == StepStatus::Failed);
+    let later = failed.and_then(|failed| made().find(|it| it.header.started > failed.header.ended));
+    let later = later.cloned();
     for step in steps.iter_mut().filter(|it| it.position == turn.position) {
-        let is_cause = step.header.ended >= since || enclosing.contains(&step.number);
+        let is_cause =
+            step.header.ended >= since.max(last_began) || enclosing.contains(&step.number);
         match step.header.status() {
             StepStatus::Failed if is_cause => step.reopen(),
             StepStatus::Pausing => {
@@ -58,6 +71,7 @@ pub(crate) fn reopen_failure(steps: &mut [PlacedStep], turn: LastTurn, blamed: O
             _ => {}
         }
     }
+    later
 }
 
 /// Reopens step `first`, all later ones, and those around them, without which they would not be reached.

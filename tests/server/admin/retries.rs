@@ -12,6 +12,7 @@ use crate::commands::Shell;
 
 on_each_store!(
     only_the_failed_step_runs_again_under_its_key_however_often_it_is_retried,
+    an_error_that_later_steps_have_dealt_with_is_not_reopened_unasked,
     answers_state_and_wakes_are_carried_over,
     a_canceled_task_asks_or_waits_as_it_did,
     the_options_go_further_back_under_the_same_keys,
@@ -96,7 +97,12 @@ impl Site {
     async fn ask_retry(&self, id: &str, from: &str) -> TaskResult {
         let from_start = from == "start";
         let from_step = if from_start { String::new() } else { from.into() };
-        let request = ChangeTasksRequest { ids: vec![id.into()], from_step, from_start };
+        let request = ChangeTasksRequest {
+            ids: vec![id.into()],
+            from_step,
+            from_start,
+            ..Default::default()
+        };
         self.admin.clone().retry_tasks(request).await.unwrap().into_inner().results.remove(0)
     }
 
@@ -503,4 +509,34 @@ async fn a_task_whose_last_request_was_not_kept_goes_on_from_its_last_answer() {
         assert_eq!(turns[1][key], turns[0][key]);
     }
     assert!(crate::damage::verify(&server.setup).await.0);
+}
+
+async fn an_error_that_later_steps_have_dealt_with_is_not_reopened_unasked(store: &str) {
+    let site = Site::new(store, |task, bank| async move {
+        // While the shipment is under way, another branch falls back to a second bank.
+        let fell_back = &tokio::sync::Notify::new();
+        let is_mended = bank.is_mended.load(Ordering::SeqCst);
+        let ship = task.step("ship", (), |_| async move {
+            fell_back.notified().await;
+            if is_mended { Ok(()) } else { Err("no".into()) }
+        });
+        let pay = async {
+            if bank.pay(&task, "flaky").await.is_err() {
+                bank.pay(&task, "fallback").await.unwrap();
+            }
+            fell_back.notify_one();
+        };
+        if let (Err(error), ()) = tokio::join!(ship, pay) {
+            bank.pay(&task, "refund").await?;
+            return Err(error.into());
+        }
+        Ok(task.complete())
+    })
+    .await;
+    let first = site.client.run("go").await;
+    site.bank.mend();
+    assert_has(&site.ask_retry(&first.id, "").await.error, r#"step 4 ("refund")"#);
+    let second = site.retry_with(&first.id, "--despite-later-steps").await;
+    assert_eq!(second.state(), TaskState::Completed);
+    assert_eq!(["flaky", "fallback", "refund"].map(|it| site.bank.count(it)), [1, 1, 1]);
 }
