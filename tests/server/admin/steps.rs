@@ -210,7 +210,8 @@ async fn large_steps_are_cut_in_a_list_and_whole_alone(store: &str) {
     let is_cut = |step: &Json| step["isCut"] == true && step.to_string().len() < 2000;
     assert!(steps.iter().all(is_cut));
     let whole = site.shell.json(&format!("tasks steps {} --step 10", task.id)).await;
-    assert!(whole["output"] == json!("é".repeat(1 << 20)).to_string());
+    let output = json!("é".repeat(1 << 20)).to_string();
+    assert!(whole["output"] == output);
 }
 
 async fn usage_is_counted_once_for_each_real_call_and_summed_over_children(store: &str) {
