@@ -22,8 +22,8 @@ def list_class(path, cls):
     if fields and all(is_public(field.name) for field in fields):
         yield f"def {path}{signature_of(cls.__init__)}"
     field_types = {field.name: field.type for field in fields}
-    # What an exception inherits differs between versions of Python.
-    inherited = set(dir(Exception)) if issubclass(cls, Exception) else set()
+    # What a class inherits from a built-in one differs between versions of Python.
+    inherited = {name for base in (Exception, dict) if issubclass(cls, base) for name in dir(base)}
     for name in sorted(filter(is_public, {*dir(cls), *field_types} - inherited)):
         if name in field_types:
             yield f"field {path}.{name}: {type_text(field_types[name])}"

@@ -36,7 +36,7 @@ class OnServer:
     def __init__(self, serve, folder, script, agent="agent", slots=64):
         worker = json.dumps(shlex.join([sys.executable, __file__, script, agent, str(slots)]))
         settings = f'worker = {worker}\ncalls = ["self"]\n'
-        (folder / "a2ad.toml").write_text(f"{settings}[agents.self]\n{settings}")
+        (folder / "a2ad.toml").write_text(f"{settings}[agents.self]\n{settings}[limits.bank]\nconcurrency = 1\n")
         self.server = serve("--config", "a2ad.toml")
         self._store = folder / "a2ad.db"
 

@@ -26,7 +26,8 @@ import pydantic
 import pytest
 from a2ad._attempt import Attempt
 from a2ad._callee import Callee
-from a2ad._identity import Identity, Repeats
+from a2ad._identity import Identity, Repeats, Surroundings
+from a2ad._lifetimes import LongLived
 from a2ad._step import retry_after
 from a2ad._step_input import describe_input
 from a2ad._test_server import _Turn
@@ -323,7 +324,9 @@ def test_the_step_that_failed_the_task_is_named_along_the_errors_causes(monkeypa
 
 
 def fingerprint(*args, **kwargs):
-    return Identity("step", Callee(lambda a=0, b=0: None, args, kwargs), Repeats(), "").fingerprint
+    return Identity(
+        "step", Callee(lambda a=0, b=0: None, args, kwargs), Repeats(), Surroundings((), LongLived(None))
+    ).fingerprint
 
 
 def test_a_fingerprint_goes_by_values():
@@ -347,16 +350,21 @@ def test_a_librarys_url_counts_by_its_text_and_does_not_show_its_password():
 
 
 def test_the_input_is_short_json_without_secrets():
+    class Client:
+        def __init__(self):
+            self.region = "eu"
+            self.api_key = self._session = "hunter2"
+
     def pay(document, login, client, amount):
         pass
 
-    arguments = (["x" * 100] * 100_000, Login(user="ann", password="hunter2"), SimpleNamespace(key="hunter2"))
+    arguments = (["x" * 100] * 100_000, Login(user="ann", password="hunter2"), Client())
     shown = describe_input(Callee(pay, arguments, {"amount": Decimal("1.5")}))
     assert len(shown) < 4096
     assert json.loads(shown) | {"document": 0} == {
         "document": 0,
         "login": {"user": "ann", "password": "<SecretStr>"},
-        "client": "<SimpleNamespace>",
+        "client": {"region": "eu", "api_key": "<hidden>"},
         "amount": "1.5",
     }
 
@@ -409,3 +417,22 @@ def test_a_server_without_steps_is_refused(monkeypatch):
     monkeypatch.setattr(_Turn, "has_steps", False)
     with pytest.raises(RuntimeError, match="too old to run steps"):
         send(lambda turn: turn.step("pay", str), "hi")
+
+
+def test_a_list_that_the_agents_closure_holds_may_change_between_runs():
+    calls = []
+
+    async def agent(turn):
+        counted = await turn.step("count", lambda: len(calls))
+        calls.append(counted)
+        return None if turn.wakes else turn.wait(seconds=0)
+
+    send(agent, "hi")
+    assert calls == [0, 0]
+
+
+def test_an_error_that_is_its_own_cause_is_stored():
+    error = ValueError("again")
+    error.__cause__ = error.twin = error
+    _, again = both_runs(raising(error))
+    assert str(again.__cause__) == str(again.twin) == "again"

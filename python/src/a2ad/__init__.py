@@ -1,5 +1,6 @@
 """Write durable A2A agents in Python, and run them as workers of the a2ad server."""
 
+from ._abandoned import AbandonedSteps
 from ._base_turn import Outcome
 from ._children import Child
 from ._files import File
@@ -10,6 +11,7 @@ from ._turn import BlockingTurn, Turn
 from ._worker import run
 
 __all__ = [
+    "AbandonedSteps",
     "BlockingTurn",
     "Child",
     "CurrentStep",

@@ -4,6 +4,7 @@ import asyncio
 import builtins
 import itertools
 import logging
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
@@ -51,6 +52,9 @@ class Attempt:
         self.refusal: dict[str, Any] | None = None
         # This fails the turn with an error that the agent cannot catch. Whoever runs the agent sets it.
         self.break_off: Callable[[Attempt, BaseException], None] = lambda attempt, error: None
+        # The agent's function, and the program's threads from before it was called. Whoever calls it sets them.
+        self.agent: object = None
+        self.earlier_threads: set[threading.Thread] = set()
         # The open calls to steps, by their ids.
         self.step_calls: dict[int, StepCall] = {}
         self.call_ids = itertools.count(1)

@@ -19,7 +19,7 @@ from ._names import message_number
 from ._private_json import decode, encode, to_text
 from ._release_2 import OldResults
 from ._schema import JsonObject, to_plain
-from ._steps import Steps, program_threads
+from ._steps import Steps
 from ._text import TextStream, well_formed, with_well_formed_text
 
 _ALL_MESSAGES = (1 << 32) - 1
@@ -51,7 +51,6 @@ class BaseTurn:
         self._made_outcome = False
         self._made_wait = False
         self._used_steps: Steps | None = None
-        self._earlier_threads = program_threads() if self._request.HasField("task") else None
 
     @property
     def text(self) -> str:
@@ -230,7 +229,7 @@ class BaseTurn:
             with _FIRST_STEP:
                 if self._used_steps is None:
                     old_results = OldResults(self._checkpoint.saved, message_number(self._request))
-                    self._used_steps = Steps(self._attempt, old_results, self._earlier_threads)
+                    self._used_steps = Steps(self._attempt, old_results)
         return self._used_steps
 
     async def _finish_steps(self) -> None:

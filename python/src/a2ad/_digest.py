@@ -1,28 +1,30 @@
 """Hashes values by what they hold, in a way that is the same in every process."""
 
+import argparse
 import array
 import hashlib
 import inspect
 import sys
 import sysconfig
-from collections import deque
-from collections.abc import Iterable
+from collections import UserString
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import partial
 from itertools import islice
 from pathlib import PurePath
-from types import FunctionType, MappingProxyType, MethodType, NoneType, SimpleNamespace
+from types import FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any, Literal
 from uuid import UUID
 
 from ._callee import Callee
-from ._records import attributes_of, fields_of, for_each_class, is_secret, kind_of
+from ._records import attributes_of, fields_of, for_each_class, is_frozen, is_secret, kind_of
 
 Shape = Literal["scalar", "secret", "buffer", "sequence", "set", "mapping", "fields", "function", "plain", "opaque"]
 
 _SCALARS = (str, int, float, NoneType, bytes, complex, range, Decimal, date, time, timedelta, UUID, PurePath, Enum)
+_NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _MAX_DEPTH = 100
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
@@ -47,25 +49,25 @@ def note_own_package(agent: object) -> None:
 def shape_of(cls: type) -> Shape:
     """A plain object is one of the program's own classes. An opaque one is a library's, such as a client."""
     kind = kind_of(cls)
-    if issubclass(cls, (*_SCALARS, type)) or kind == "text":
+    if issubclass(cls, (*_SCALARS, UserString, type)) or kind == "text":
         return "scalar"
     if is_secret(cls):
         return "secret"
-    if kind in ("model", "record"):
+    if kind in ("model", "record") or issubclass(cls, _NAMESPACES):
         return "fields"
-    if issubclass(cls, list | tuple | deque | type({}.values())):
-        return "sequence"
-    if issubclass(cls, set | frozenset | type({}.keys()) | type({}.items())):
-        return "set"
-    if issubclass(cls, dict | MappingProxyType):
-        return "mapping"
     if issubclass(cls, bytearray | memoryview | array.array) or hasattr(cls, "__array_interface__"):
         return "buffer"
     if hasattr(cls, "SerializeToString"):
         return "buffer"
+    if issubclass(cls, Mapping):
+        return "mapping"
+    if issubclass(cls, Sequence | type({}.values())):
+        return "sequence"
+    if issubclass(cls, set | frozenset | type({}.keys()) | type({}.items())):
+        return "set"
     if issubclass(cls, FunctionType | MethodType | partial):
         return "function"
-    if cls is SimpleNamespace or not _is_library(cls.__module__):
+    if not is_library(cls.__module__):
         return "plain"
     return "scalar" if _is_value(cls) else "opaque"
 
@@ -75,7 +77,7 @@ def _is_value(cls: type) -> bool:
     return all(type(inspect.getattr_static(cls, name)) is FunctionType for name in ("__eq__", "__hash__", "__str__"))
 
 
-def _is_library(module: str) -> bool:
+def is_library(module: str) -> bool:
     package = module.partition(".")[0]
     if package == __package__ or package in sys.builtin_module_names:
         return True
@@ -86,6 +88,8 @@ def _is_library(module: str) -> bool:
 
 
 def is_immutable(value: Any, depth: int = 0) -> bool:
+    if is_frozen(type(value)):
+        value = tuple(_fields(value).values())
     if isinstance(value, tuple | frozenset):
         return depth < _OUTLINE_DEPTH and all(is_immutable(item, depth + 1) for item in value)
     return shape_of(type(value)) == "scalar" and not isinstance(value, type)
@@ -99,8 +103,8 @@ def _hash(label: bytes, pieces: Iterable[bytes]) -> bytes:
     return hashlib.sha256(label + b"".join(pieces)).digest()
 
 
-def _scalar(value: Any, task_id: str = "") -> bytes:
-    """The task's own id is left out, since a retry has another."""
+def _scalar(value: Any, task_ids: Sequence[str] = ()) -> bytes:
+    """The ids of the task and of those that it retries all count as the same text."""
     if isinstance(value, Enum):
         text = f"e{type(value).__name__}.{value.name or value.value}"
     elif isinstance(value, str):
@@ -113,8 +117,8 @@ def _scalar(value: Any, task_id: str = "") -> bytes:
         text = f"c{value.__name__}"
     else:
         text = f"o{type(value).__name__}:{value}"
-    if task_id and task_id in text:
-        return _hash(b"t", map(_scalar, text.split(task_id)))
+    for task_id in task_ids:
+        text = text.replace(task_id, "{task}")
     return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
 
 
@@ -131,8 +135,8 @@ def _buffer(value: Any) -> bytes:
 class Digester:
     """Hashes all of a value. Functions count by their names, and plain and opaque objects by their types."""
 
-    def __init__(self, task_id: str = "") -> None:
-        self._task_id = task_id
+    def __init__(self, task_ids: Sequence[str] = ()) -> None:
+        self._task_ids = task_ids
         # This counts the functions and plain objects met, since the hash leaves out what they hold.
         self.passed_over = 0
         self.opaque: list[Any] = []
@@ -142,7 +146,7 @@ class Digester:
     def digest(self, value: Any, depth: int = 0) -> bytes:
         shape = shape_of(type(value))
         if shape == "scalar":
-            return _scalar(value, self._task_id)
+            return _scalar(value, self._task_ids)
         if shape == "buffer":
             return _buffer(value)
         if shape in ("function", "plain", "opaque") or depth > _MAX_DEPTH:
@@ -170,7 +174,8 @@ class Digester:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    return fields_of(value, kind_of(type(value)) or "record")
+    kind = kind_of(type(value))
+    return fields_of(value, kind) if kind else attributes_of(value)
 
 
 def parts_of(value: Any) -> dict[str, Any] | None:
@@ -187,16 +192,16 @@ def parts_of(value: Any) -> dict[str, Any] | None:
     return {"(name)": callee.name, "(self)": callee.owner} | arguments | callee.defaults() | callee.closure()
 
 
-def outline(value: Any, task_id: str, budget: int = _OUTLINE_VALUES, depth: int = 0) -> bytes:
+def outline(value: Any, task_ids: Sequence[str], budget: int = _OUTLINE_VALUES, depth: int = 0) -> bytes:
     """Hashes a value at a bounded cost, and looks into plain objects too. Its items share a container's budget."""
     shape = shape_of(type(value))
     if shape == "secret":
-        return outline(value.get_secret_value(), task_id, budget, depth)
+        return outline(value.get_secret_value(), task_ids, budget, depth)
     if shape == "scalar":
         half = max(budget, 1) * _OUTLINE_CHARACTERS
         if isinstance(value, str | bytes) and len(value) > 2 * half:
-            return _hash(b"~", [_scalar(each, task_id) for each in (len(value), value[:half], value[-half:])])
-        return _scalar(value, task_id)
+            return _hash(b"~", [_scalar(each, task_ids) for each in (len(value), value[:half], value[-half:])])
+        return _scalar(value, task_ids)
     if shape == "opaque" or budget < 1 or depth > _OUTLINE_DEPTH:
         return _scalar(type(value))
     if shape == "buffer":
@@ -212,7 +217,7 @@ def outline(value: Any, task_id: str, budget: int = _OUTLINE_VALUES, depth: int 
     else:
         items = [each for pair in list(islice(held.items(), _OUTLINE_ITEMS)) for each in pair]
     share = budget // max(min(len(held), _OUTLINE_ITEMS), 1)
-    pieces = [outline(item, task_id, share, depth + 1) for item in items]
+    pieces = [outline(item, task_ids, share, depth + 1) for item in items]
     if shape not in ("sequence", "set"):
         pieces = [key + item for key, item in zip(pieces[::2], pieces[1::2], strict=True)]
     return _hash(_scalar(len(held)), pieces if shape == "sequence" else sorted(pieces))

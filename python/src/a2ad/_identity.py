@@ -3,14 +3,30 @@
 import asyncio
 import hashlib
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ._callee import Callee
 from ._digest import Digester, is_immutable, outline, parts_of, shape_of
+from ._lifetimes import LongLived
 
-# The server takes 32 hints. Two of them are not about a thing.
-_MOST_THINGS = 30
+# The server takes 32 hints. Three of them are not about a thing.
+_MOST_PARTS = 29
+# A dict up to this size gives a hint for each of its keys.
+_MOST_KEYS = 24
+# This part stands for the names of a thing's parts, or for all of a thing that has none.
+_WHOLE = "(whole)"
+
+
+@dataclass
+class Surroundings:
+    """What all the calls of one turn share."""
+
+    task_ids: Sequence[str]
+    long_lived: LongLived
+    # By each thing's id, this keeps the thing and the earlier hints of the parts that steps have changed or added.
+    changed: dict[int, tuple[Any, dict[str, str | None]]] = field(default_factory=dict)
 
 
 @dataclass
@@ -41,50 +57,81 @@ def current_branch() -> object:
 
 
 class Identity:
-    """The fingerprint covers what must be the same in every run. The hints cover what may drift."""
+    """The fingerprint covers what must be the same in every run. The hints cover what a call may change.
 
-    def __init__(self, name: str, callee: Callee, repeats: Repeats, task_id: str) -> None:
-        digester = Digester(task_id)
+    A firm hint must be the same too, unless a step has changed it. A soft one only chooses among equal calls.
+    """
+
+    def __init__(self, name: str, callee: Callee, repeats: Repeats, around: Surroundings, path: str = "") -> None:
+        """`path` names the branch that makes the call."""
+        digester = Digester(around.task_ids)
         pieces = []
         self._name = name
+        self._callee = callee
         self._repeats = repeats
-        self._task_id = task_id
-        self._things: list[Any] = [] if _says_nothing(callee.owner) else [callee.owner]
+        self._around = around
+        self._path = path
+        self._things: list[Any] = []
         given = {f"({key})": value for key, value in callee.arguments.items()} | callee.defaults()
         for key in sorted(given):
             passed_over = digester.passed_over
             pieces.append(f"{key}\0".encode(errors="surrogatepass") + digester.digest(given[key]))
             if digester.passed_over > passed_over:
                 self._things.append(given[key])
-        closure = callee.closure().values()
-        for value in closure:
+        # The things that were passed come before those of the closure and the method's object.
+        self._passed = len(self._things)
+        held = [*([] if callee.owner is None else [callee.owner]), *callee.closure().values()]
+        for value in held:
             if is_immutable(value):
                 pieces.append(digester.digest(value))
-            elif not _says_nothing(value):
+            elif not _is_opaque(value):
                 self._things.append(value)
-        self._opaque = digester.opaque + [each for each in (callee.owner, *closure) if _is_opaque(each)]
+        self._opaque = digester.opaque + [each for each in held if _is_opaque(each)]
         self.fingerprint = hashlib.sha256(b"".join(pieces)).hexdigest()
-        self._fixed_hints = [callee.name, str(self._count_repeat())]
-        # An object gives a hint for each attribute, so that a card's number still tells when its balance has changed.
-        self._places: list[tuple[int, str | None]] = []
-        for index, thing in enumerate(self._things):
-            parts = parts_of(thing)
-            self._places += [(index, None)] if parts is None else [(index, part) for part in sorted(parts, key=str)]
+        self._repeat_key = (name, self.fingerprint, *map(id, self._things))
+        self._fixed_hints = [callee.name, str(self._count_repeat(1))]
 
-    def _count_repeat(self) -> int:
+        parts = [_parts(thing) for thing in self._things]
+        self._before = [self._hints_of(each) for each in parts]
+        expected = [self._as_in_rerun(*pair) for pair in zip(self._things, self._before, strict=True)]
+        places = [(index, part) for index, hints in enumerate(expected) for part in sorted(hints)]
+        firm = [(index, part) for index, part in places if self._is_firm(index, parts[index].get(part))]
+        soft = sorted(set(places) - set(firm))
+        self._places = firm if len(firm) >= _MOST_PARTS else firm + soft
+        self.firm_hints = ((1 << min(len(firm), _MOST_PARTS)) - 1) << len(self._fixed_hints)
+        self.hints = self._listed(expected)
+
+    def _is_firm(self, index: int, part: Any) -> bool:
+        thing = self._things[index]
+        if index < self._passed and shape_of(type(thing)) != "function":
+            return True
+        has = self._around.long_lived.has
+        if index >= self._passed and has(thing, self._callee):
+            return False
+        return isinstance(thing, dict) or is_immutable(part) or not has(part, self._callee)
+
+    def _as_in_rerun(self, thing: Any, hints: dict[str, str]) -> dict[str, str]:
+        """A stored step changes nothing, so a rerun sees a thing as it was before the earlier steps."""
+        _, earlier = self._around.changed.get(id(thing), (thing, {}))
+        return {part: hint for part, hint in (hints | earlier).items() if hint is not None}
+
+    def _count_repeat(self, change: int) -> int:
         """Calls on the very same objects are told apart by their order.
 
         Otherwise an object that outlives the run would lead a rerun's first call to the step that saw its last state.
         """
         if not self._things:
             return 0
-        counts = self._repeats.counts
-        key = (self._name, self.fingerprint, *map(id, self._things))
-        count = counts[key][0] + 1 if key in counts else 1
-        counts[key] = (count, self._things)
-        return count
+        count, _ = self._repeats.counts.get(self._repeat_key, (0, None))
+        self._repeats.counts[self._repeat_key] = (count + change, self._things)
+        return count + change
 
-    def confusable_class(self, branch: object, hints: list[str]) -> type | None:
+    def withdraw(self) -> None:
+        """Lets the next equal call take the place of this one, which the agent has given up."""
+        if str(self._count_repeat(0)) == self._fixed_hints[1]:
+            self._count_repeat(-1)
+
+    def confusable_class(self, branch: object) -> type | None:
         """Notes the call. Returns a class whose objects alone tell it from the calls of other branches.
 
         A rerun would match such calls by their order, and branches may come in any order.
@@ -92,8 +139,8 @@ class Identity:
         if not self._opaque:
             return None
         # The hints about an object that the calls share may differ, and yet say nothing of which call is which.
-        for things in (hints[len(self._fixed_hints) :], map(id, self._things)):
-            key = (self._name, self.fingerprint, hints[0], *things)
+        for things in (self.hints[len(self._fixed_hints) : -1], map(id, self._things)):
+            key = (self._name, self.fingerprint, self._callee.name, *things)
             calls = self._repeats.lookalikes.setdefault(key, _Lookalikes(branch, self._opaque))
             others = [own for own, first in zip(self._opaque, calls.objects, strict=False) if own is not first]
             calls.has_other_branches |= branch is not calls.branch
@@ -102,28 +149,43 @@ class Identity:
                 return type((others or self._opaque)[0])
         return None
 
-    def hints(self) -> list[str]:
-        """Returns the hints as they are now."""
-        if not self._places:
-            return self._fixed_hints
-        parts = [parts_of(thing) or {} for thing in self._things]
-        values = [self._things[index] if part is None else parts[index].get(part) for index, part in self._places]
-        if len(values) > _MOST_THINGS:
-            values[_MOST_THINGS - 1 :] = [values[_MOST_THINGS - 1 :]]
-        return self._fixed_hints + [_hint(value, self._task_id) for value in values]
+    def hints_after_try(self) -> list[str]:
+        """Returns the hints as they are now, and notes what has changed."""
+        now = [self._hints_of(_parts(thing)) for thing in self._things]
+        for thing, before, after in zip(self._things, self._before, now, strict=True):
+            for part in before | after:
+                if before.get(part) != after.get(part):
+                    _, earlier = self._around.changed.setdefault(id(thing), (thing, {}))
+                    earlier.setdefault(part, before.get(part))
+        return self._listed(now)
+
+    def _listed(self, hints: list[dict[str, str]]) -> list[str]:
+        listed = [hints[index].get(part, "gone") for index, part in self._places]
+        if len(listed) > _MOST_PARTS:
+            listed[_MOST_PARTS - 1 :] = [hashlib.sha256(" ".join(listed[_MOST_PARTS - 1 :]).encode()).hexdigest()]
+        return [*self._fixed_hints, *listed, self._path]
+
+    def _hints_of(self, parts: dict[str, Any]) -> dict[str, str]:
+        return {part: _hint(value, self._around.task_ids) for part, value in parts.items()}
+
+
+def _parts(thing: Any) -> dict[str, Any]:
+    """A thing gives a hint for each part, so that a card's number still tells when its balance has changed."""
+    parts = parts_of(thing)
+    if type(thing) is dict and len(thing) <= _MOST_KEYS:
+        parts = dict(thing)
+    if parts is None or not all(isinstance(name, str) for name in parts):
+        return {_WHOLE: thing}
+    return parts | {_WHOLE: tuple(sorted(parts))}
 
 
 def _is_opaque(value: Any) -> bool:
     return shape_of(type(value)) == "opaque"
 
 
-def _says_nothing(value: Any) -> bool:
-    return value is None or _is_opaque(value)
-
-
-def _hint(value: Any, task_id: str) -> str:
+def _hint(value: Any, task_ids: Sequence[str]) -> str:
     try:
-        return outline(value, task_id)[:16].hex()
+        return outline(value, task_ids)[:16].hex()
     except Exception:
         # Another thread may be changing the value. That must not cost a finished call its outcome.
         return "unreadable"

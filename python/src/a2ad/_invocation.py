@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import json
 from collections.abc import Awaitable, Callable, Coroutine
@@ -9,7 +10,9 @@ from functools import lru_cache, partial
 from typing import Any, NoReturn
 
 from ._callee import Callee
+from ._http_errors import buffer_body, is_http_error
 from ._identity import Identity
+from ._other_work import has_other_work
 from ._private_json import decode, encode, to_text
 from ._result_classes import result_classes
 from ._schema import JsonObject, Proto
@@ -18,7 +21,7 @@ from ._step_call import CurrentStep, StepCall, running_try
 from ._step_errors import restore_error, store_error
 from ._step_input import describe_input
 from ._steps import Steps
-from ._threads import ThreadCall, is_async
+from ._threads import ThreadCall, is_async, on_thread
 
 # These end a try without an outcome. Any other exception is the try's outcome.
 _INTERRUPTIONS = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt)
@@ -39,6 +42,7 @@ class Invocation:
         args: tuple[Any, ...],
         kwargs: JsonObject,
         branch: object,
+        path: str,
     ) -> None:
         """Raises if the step can be seen to be wrong before its call is made."""
         self._branch = branch
@@ -52,6 +56,9 @@ class Invocation:
         self._result: Any = None
         self._error: BaseException | None = None
         self._thread: ThreadCall | None = None
+        # This is the thread of a try that has timed out.
+        self._overdue: ThreadCall | None = None
+        self._identity: Identity | None = None
         self._is_old, self._old_result = steps.old_results.take(step.name)
         if self._is_old:
             return
@@ -64,11 +71,15 @@ class Invocation:
             )
         self._enclosing = steps.enclosing_try()
         self._fields: JsonObject = begin_fields(step) | {"input": describe_input(callee)}
-        self._identity: Identity | None = None
-        if step.key is None:
-            repeats = self._enclosing._repeats if self._enclosing else steps.repeats
-            self._identity = Identity(step.name, callee, repeats, steps.attempt.request.task_id)
-            self._fields |= {"fingerprint": self._identity.fingerprint, "hints": self._identity.hints()}
+        repeats = self._enclosing._repeats if self._enclosing else steps.repeats
+        try:
+            self._identity = identity = Identity(step.name, callee, repeats, steps.surroundings, path)
+        except Exception:
+            # A call with a key needs its arguments only to find a step from before it had one.
+            if step.key is None:
+                raise
+        else:
+            self._fields |= {name: getattr(identity, name) for name in ("fingerprint", "hints", "firm_hints")}
 
     def outcome(self) -> Any:
         if self._error is not None:
@@ -76,12 +87,20 @@ class Invocation:
             raise self._error
         return self._result
 
-    async def run(self, is_from_thread: bool = False) -> None:
-        current = await self._begin(is_from_thread)
+    async def run(self) -> None:
+        try:
+            await self._run_tries()
+        except asyncio.CancelledError:
+            if self._identity:
+                self._identity.withdraw()
+            raise
+
+    async def _run_tries(self) -> None:
+        current = await self._begin()
         while current:
             token = running_try.set(current)
             try:
-                work = self._call_function()
+                work = self._try()
                 ending = self._returned(await (work if self._step.timeout is None else self._in_time(work, current)))
             except _INTERRUPTIONS:
                 self._leave()
@@ -95,9 +114,9 @@ class Invocation:
     def run_blocking(self, block_on: Callable[[Coroutine[Any, Any, Any]], Any]) -> None:
         """Calls a plain function on this thread, unless it has a timeout, for which this thread must stay free."""
         if self._is_async or self._step.timeout is not None:
-            block_on(self.run(is_from_thread=True))
+            block_on(self.run())
             return
-        current = block_on(self._begin(is_from_thread=True))
+        current = block_on(self._begin())
         while current:
             token = running_try.set(current)
             try:
@@ -108,26 +127,37 @@ class Invocation:
                     self._call.loop.call_soon_threadsafe(self._call.abandon)
                 raise
             except BaseException as error:
+                if is_http_error(error):
+                    buffer_body(error)
                 ending = self._raised(error, is_retryable(self._step, error))
             finally:
                 running_try.reset(token)
             current = block_on(self._end(ending))
 
-    async def _begin(self, is_from_thread: bool) -> CurrentStep | None:
+    async def _begin(self) -> CurrentStep | None:
         if self._is_old:
             self._result = self._read(self._old_result)
             return None
-        if self._identity and (cls := self._identity.confusable_class(self._branch, self._fields["hints"])):
+        if self._step.key is None and self._identity and (cls := self._identity.confusable_class(self._branch)):
             self._break_off(
                 f"step {self._step.name!r} was not run, since only a library's {cls.__name__} tells it from "
                 "the call of another branch, and a rerun could swap their results: "
                 f"say which call it is, as in a2ad.Step({self._step.name!r}, key=order_id)"
             )
-        self._call = self._steps.open(self._fields, self._enclosing, is_from_thread)
+        self._call = self._steps.open(self._fields, self._enclosing, self._branch)
         return self._follow(await self._call.next())
 
     async def _end(self, ending: JsonObject) -> CurrentStep | None:
-        self._call.end_try(**ending)
+        call = self._call
+        call.is_trying = False
+        call.task = asyncio.current_task()
+        if ending.get("is_retryable") and self._step.attempts > 1:
+            ending["keeps_turn"] = has_other_work(call)
+        overdue = self._overdue if self._step.limit else None
+        self._overdue = None
+        call.end_try(**ending, is_still_running=overdue is not None)
+        if overdue:
+            overdue.when_done(lambda _: call.report_stopped())
         if not self._steps.may_try(self._call.parent):
             self._call.abandon()
         return self._follow(await self._call.next())
@@ -156,6 +186,14 @@ class Invocation:
         self._steps.attempt.break_off(self._steps.attempt, RuntimeError(problem))
         raise asyncio.CancelledError("failed") from None
 
+    async def _try(self) -> Any:
+        try:
+            return await self._call_function()
+        except Exception as error:
+            if is_http_error(error):
+                await on_thread(partial(buffer_body, error))
+            raise
+
     async def _call_function(self) -> Any:
         if self._is_async:
             return await self._function()
@@ -178,7 +216,8 @@ class Invocation:
                 current._has_timed_out = True
                 task.cancel()
 
-        timer = self._call.loop.call_later(seconds, expire)
+        # With no context, this is not taken for one of the turn's own timers.
+        timer = self._call.loop.call_later(seconds, expire, context=contextvars.Context())
         # Python 3.10 does not count the requests to cancel a task.
         cancelling = getattr(task, "cancelling", lambda: 0)
         earlier_requests = cancelling()
@@ -187,6 +226,7 @@ class Invocation:
         except asyncio.CancelledError:
             if not current._has_timed_out or cancelling() > earlier_requests + 1 or self._steps.attempt.over:
                 raise
+            self._overdue = self._thread
             self._thread = None
             raise TimeoutError(f"step {self._step.name!r} took longer than {seconds:g} s") from None
         finally:
@@ -199,6 +239,7 @@ class Invocation:
         if self._thread is None:
             self._call.abandon()
         else:
+            self._call.leave()
             self._thread.when_done(self._record_late)
 
     def _record_late(self, thread: ThreadCall) -> None:
@@ -236,7 +277,7 @@ class Invocation:
         }
 
     def _hints(self) -> list[str]:
-        return self._identity.hints() if self._identity else []
+        return self._identity.hints_after_try() if self._identity else []
 
 
 def _checked_step(name: object, function: object) -> Step:

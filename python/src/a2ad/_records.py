@@ -49,6 +49,16 @@ def kind_of(cls: type) -> Kind | None:
     return "record" if has_fields and not has_builtin_base else None
 
 
+@for_each_class
+def is_frozen(cls: type) -> bool:
+    """Says whether the class is a dataclass, an attrs class or a model whose fields cannot be assigned."""
+    if kind_of(cls) == "model":
+        return bool(getattr(cls, "model_config", {}).get("frozen"))
+    is_frozen_attrs = getattr(cls.__setattr__, "__name__", "") == "_frozen_setattrs"
+    is_frozen_dataclass = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
+    return kind_of(cls) == "record" and (is_frozen_attrs or is_frozen_dataclass)
+
+
 def is_secret(cls: type) -> bool:
     return hasattr(cls, "get_secret_value")
 

@@ -80,10 +80,13 @@ def usage_fields(model: str, input_tokens: int, output_tokens: int, step: int) -
 class StepCall:
     """Its methods are called on the event loop."""
 
-    def __init__(self, attempt: Attempt, fields: JsonObject, parent: "StepCall | None") -> None:
+    def __init__(self, attempt: Attempt, fields: JsonObject, parent: "StepCall | None", branch: object) -> None:
         """Opens the call with these fields of a `BeginStep`."""
         self.attempt = attempt
         self.parent = parent
+        # The branch has made the call, and the task waits for its replies.
+        self.branch = branch
+        self.task = asyncio.current_task()
         self.name: str = fields["name"]
         # This is 0 until the first reply.
         self.number = 0
@@ -108,6 +111,7 @@ class StepCall:
 
     async def next(self) -> CurrentStep | Proto:
         """Returns a try to make, or else the last `StepReply`. If this is canceled, the call is abandoned."""
+        self.task = asyncio.current_task()
         try:
             reply = await self._reply
             self.attempt.check_running()
@@ -130,6 +134,15 @@ class StepCall:
             self.attempt.report(end_step={"call": self._id, **outcome})
         else:
             self._reply.cancel()
+
+    def leave(self) -> None:
+        """Stops waiting for a try that runs on, and will be ended as usual. An equal call gets its outcome."""
+        if self.is_open:
+            self.attempt.report(end_step={"call": self._id, "left": True})
+
+    def report_stopped(self) -> None:
+        """Gives back the place under the limit of a try that was ended while it still ran."""
+        self.attempt.report(end_step={"call": self._id, "stopped": True})
 
     def abandon(self) -> None:
         """Stops waiting. The outcome of a try that has been ended is still recorded."""

@@ -1,12 +1,13 @@
 """Shows a step's arguments to operators, as JSON of a bounded size."""
 
 import math
+import re
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
 from ._callee import Callee
-from ._digest import shape_of
+from ._digest import public_attributes, shape_of
 from ._private_json import to_text
 from ._records import declared_fields, fields_of, kind_of
 from ._text import well_formed
@@ -15,6 +16,7 @@ from ._text import well_formed
 _CHARACTERS = 3600
 _MAX_DEPTH = 12
 _CUT = "…"
+_SECRET_NAME = re.compile("key|token|secret|passw|pwd|credential|auth|cookie", re.IGNORECASE)
 
 
 def describe_input(callee: Callee) -> str:
@@ -49,13 +51,16 @@ class _Preview:
                     return [*items, _CUT]
                 items.append(self.show(item, depth + 1))
             return items
-        if depth < _MAX_DEPTH and shape in ("mapping", "fields"):
+        if depth < _MAX_DEPTH and shape in ("mapping", "fields", "plain"):
             entries: dict[str, Any] = {}
+            # A client or the environment may hold a secret that the agent never meant to pass.
+            is_data = isinstance(value, dict) or kind_of(type(value)) is not None
             for key, item in (value if shape == "mapping" else _shown_fields(value)).items():
                 if self.left <= 0:
                     return entries | {_CUT: _CUT}
                 name = str(self.show(key, _MAX_DEPTH))
-                entries[name] = self.show(item, depth + 1)
+                is_hidden = not is_data and _SECRET_NAME.search(name)
+                entries[name] = self._text("<hidden>") if is_hidden else self.show(item, depth + 1)
             return entries
         return self._text(f"<{type(value).__name__}>")
 
@@ -84,6 +89,8 @@ def _has_password(value: Any) -> bool:
 
 def _shown_fields(value: Any) -> dict[str, Any]:
     """Leaves out the fields that the class keeps out of its `repr`."""
+    if (kind := kind_of(type(value))) is None:
+        return public_attributes(value)
     declared = declared_fields(type(value))
-    fields = fields_of(value, kind_of(type(value)) or "record")
+    fields = fields_of(value, kind)
     return {name: held for name, held in fields.items() if getattr(declared.get(name), "repr", True)}

@@ -5,12 +5,13 @@ import contextlib
 import threading
 
 from ._attempt import Attempt, log
-from ._identity import Repeats
+from ._identity import Repeats, Surroundings
+from ._lifetimes import LongLived
 from ._loop import attempt_of
 from ._release_2 import OldResults
 from ._schema import JsonObject
 from ._step_call import CurrentStep, StepCall, running_try, usage_fields
-from ._threads import THREAD_NAME
+from ._threads import program_threads
 
 # Once the agent has returned or raised, the tries that are still running get this long to be recorded.
 _FINISH_SECONDS = 30.0
@@ -21,31 +22,25 @@ _MOST_WARNINGS = 1000
 _warned_names: set[str] = set()
 
 
-def program_threads() -> set[threading.Thread]:
-    return {thread for thread in threading.enumerate() if not thread.name.startswith(THREAD_NAME)}
-
-
 class Steps:
-    def __init__(
-        self, attempt: Attempt, old_results: OldResults, earlier_threads: set[threading.Thread] | None
-    ) -> None:
-        """`earlier_threads` are those that ran before the turn began. They are known only if it has a task."""
+    def __init__(self, attempt: Attempt, old_results: OldResults) -> None:
         self.attempt = attempt
         self.old_results = old_results
         self.repeats = Repeats()
+        task_ids = [attempt.request.task_id, *attempt.request.retried_task_ids]
+        self.surroundings = Surroundings(task_ids, LongLived(attempt.agent))
         self.has_calls = False
         self.has_tried = False
         # This is the name of the last step whose stored error was raised again.
         self.replayed_error: str | None = None
-        self._earlier_threads = earlier_threads
         self._is_finishing = False
 
     def enclosing_try(self) -> CurrentStep | None:
         current = running_try.get()
         return current if current and current._call.attempt is self.attempt else None
 
-    def open(self, fields: JsonObject, enclosing: CurrentStep | None, is_from_thread: bool = False) -> StepCall:
-        """`is_from_thread` says that the current task only makes the call for a plain function that waits for it."""
+    def open(self, fields: JsonObject, enclosing: CurrentStep | None, branch: object = None) -> StepCall:
+        """`branch` is the asyncio task or the thread that waits for the call."""
         self.attempt.check_running()
         if not self.attempt.has_steps:
             raise RuntimeError("this server is too old to run steps: upgrade it before its workers")
@@ -55,8 +50,8 @@ class Steps:
         self.has_calls = True
         # Only a call that may find an earlier run's step has anything to wait for.
         if self.attempt.request.HasField("task") or (enclosing and enclosing.attempt > 1):
-            fields["is_alone"] = self._is_alone(parent, is_from_thread)
-        return StepCall(self.attempt, fields, parent)
+            fields["is_alone"] = self._is_alone(parent, isinstance(branch, threading.Thread))
+        return StepCall(self.attempt, fields, parent, branch)
 
     def may_try(self, parent: StepCall | None) -> bool:
         """Once the agent is done, only the steps inside a running try may go on."""
@@ -69,7 +64,7 @@ class Steps:
             parent = parent.parent
         if len(self.attempt.step_calls) > ancestors:
             return False
-        if self._earlier_threads is None or not program_threads() <= self._earlier_threads:
+        if not program_threads() <= self.attempt.earlier_threads:
             return False
         if attempt_of(asyncio.current_task()) is not self.attempt:
             return False

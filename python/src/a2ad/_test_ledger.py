@@ -10,7 +10,7 @@ from ._schema import Proto
 
 # This is a step's parent, name and fingerprint.
 Group = tuple[int, str, str]
-Match = Literal["same", "likely", "doubtful", "taken"]
+Match = Literal["same", "unkeyed", "likely", "doubtful", "taken"]
 
 
 @dataclass(eq=False)
@@ -32,6 +32,9 @@ class StoredStep:
     # These errors came before the step was reopened, and use up none of its attempts.
     forgiven_errors: int = 0
     parent_errors: int = 0
+    # If the agent has given the call up, these are the last step's number by then and the seconds that it had waited.
+    abandoned_after: int = 0
+    waited: float = 0
     # These are times on the turns' clock.
     started: float = 0
     ended: float = 0
@@ -49,6 +52,14 @@ class StoredStep:
     def is_only_usage(self) -> bool:
         return self.group[2].startswith("usage ")
 
+    @property
+    def has_key(self) -> bool:
+        return self.group[2].startswith("key ")
+
+    def has_firm_hints(self, hints: list[str], firm: int) -> bool:
+        pairs = enumerate(zip(self.hints, hints, strict=False))
+        return all(own in (None, other) for index, (own, other) in pairs if firm >> index & 1)
+
     def missed_hints(self, hints: list[str]) -> int:
         """Has a bit for each hint that differs from the call's, with the highest for the first."""
         pairs = enumerate(zip(self.hints, hints, strict=False))
@@ -65,6 +76,13 @@ def group_of(begin: Proto) -> Group:
 
 def hints_of(begin: Proto) -> list[str]:
     return [] if begin.key else list(begin.hints)
+
+
+def pass_over_ids(begin: Proto, request: Proto) -> None:
+    """The ids of the task and of those that it retries all count as the same text."""
+    for name in ("name", "key", "fingerprint"):
+        for task_id in (request.task_id, *request.retried_task_ids):
+            setattr(begin, name, getattr(begin, name).replace(task_id, "{task}"))
 
 
 def reopen_failure(steps: list[StoredStep], position: int, blamed: int | None) -> None:
@@ -86,46 +104,75 @@ class Ledger:
         self._steps = steps
         self._position = position
         self._unclaimed: dict[Group, list[int]] = defaultdict(list)
-        # This holds those that a call with other arguments might be, by their parent and name.
-        self._doubtful: dict[tuple[int, str], set[int]] = defaultdict(set)
+        # This holds those of them that have run, by their parent, their name and whether they have a key.
+        self._namesakes: dict[tuple[int, str, bool], set[int]] = defaultdict(set)
+        # This holds the same steps by their parent.
+        self._unreached: dict[int, set[int]] = defaultdict(set)
         # This holds the steps that calls with other hints have claimed.
         self._guessed: dict[Group, set[int]] = defaultdict(set)
-        self._claimed_children: dict[int, list[StoredStep]] = defaultdict(list)
+        self._claimed_children: dict[int, set[StoredStep]] = defaultdict(set)
         for step in steps:
             if step.position == position:
                 self._offer(step)
 
     def _offer(self, step: StoredStep) -> None:
-        bisect.insort(self._unclaimed[step.group], step.number)
+        self.offer_to_equals(step)
+        if not step.is_only_usage and step.status != "reopened":
+            self._namesakes[step.parent, step.name, step.has_key].add(step.number)
+            self._unreached[step.parent].add(step.number)
+
+    def offer_to_equals(self, step: StoredStep) -> None:
+        """Lets the next equal call claim a step whose own call the agent has given up."""
+        if step.number not in self._unclaimed[step.group]:
+            bisect.insort(self._unclaimed[step.group], step.number)
         self._guessed[step.group].discard(step.number)
-        if step.group[2].startswith("arguments ") and step.status != "reopened":
-            self._doubtful[step.group[:2]].add(step.number)
+        self._claimed_children[step.parent].discard(step)
 
-    def find(self, group: Group, hints: list[str]) -> tuple[Match, StoredStep] | None:
+    def first_unclaimed(self, group: Group, hints: list[str]) -> StoredStep | None:
+        return next((step for step in map(self.get, self._unclaimed[group]) if step.has_hints(hints)), None)
+
+    def find(self, begin: Proto) -> tuple[Match, StoredStep] | None:
         """Returns None for a new call."""
-        for number in self._unclaimed[group]:
-            if self.get(number).has_hints(hints):
-                return "same", self.get(number)
-        for number in sorted(self._guessed[group]):
-            if self.get(number).has_hints(hints):
-                return "taken", self.get(number)
-        if self._unclaimed[group]:
-            return "likely", min(map(self.get, self._unclaimed[group]), key=lambda step: step.missed_hints(hints))
-        if group[2].startswith("arguments ") and (namesakes := self._doubtful[group[:2]]):
-            return "doubtful", self.get(min(namesakes))
-        return None
+        group = group_of(begin)
+        hints = hints_of(begin)
+        if step := self.first_unclaimed(group, hints):
+            return "same", step
+        unkeyed = (begin.parent, begin.name, f"arguments {begin.fingerprint}")
+        if begin.key and (step := self.first_unclaimed(unkeyed, list(begin.hints))):
+            return "unkeyed", step
+        for step in map(self.get, sorted(self._guessed[group])):
+            if step.has_hints(hints):
+                return "taken", step
+        equals = map(self.get, self._unclaimed[group])
+        if likely := [step for step in equals if step.has_firm_hints(hints, begin.firm_hints)]:
+            return "likely", min(likely, key=lambda step: step.missed_hints(hints))
+        # Only two keys that differ show that two calls do.
+        namesakes = self._namesakes[begin.parent, begin.name, False]
+        if not namesakes and not begin.key:
+            namesakes = self._namesakes[begin.parent, begin.name, True]
+        return ("doubtful", self.get(min(namesakes))) if namesakes else None
 
-    def claim(self, step: StoredStep, hints: list[str]) -> None:
+    def was_passed(self, step: StoredStep) -> bool:
+        """Says whether an earlier run gave this step up, and went on to steps that this run has not reached."""
+        if not step.abandoned_after or step.status == "reopened":
+            return False
+        return any(number > step.abandoned_after for number in self._unreached[step.parent])
+
+    def claim(self, step: StoredStep, group: Group, hints: list[str]) -> None:
         self._unclaimed[step.group].remove(step.number)
-        self._doubtful[step.group[:2]].discard(step.number)
+        self._namesakes[step.parent, step.name, step.has_key].discard(step.number)
+        self._unreached[step.parent].discard(step.number)
+        if group != step.group:
+            step.group = group
+            step.hints = []
         if not step.has_hints(hints):
             self._guessed[step.group].add(step.number)
-        self._claimed_children[step.parent].append(step)
+        self._claimed_children[step.parent].add(step)
 
     def add(self, group: Group, hints: list[str]) -> StoredStep:
         step = StoredStep(len(self._steps) + 1, self._position, group, list(hints))
         self._steps.append(step)
-        self._claimed_children[step.parent].append(step)
+        self._claimed_children[step.parent].add(step)
         return step
 
     def release_children(self, parent: StoredStep) -> None:

@@ -27,7 +27,7 @@ _MAX_WAKES = 10_000
 _MAX_WAITS_FOR_ONE_MOMENT = 20
 # The server parks a turn whose steps all pause for this long, and runs it again from the top.
 _LONG_PAUSE_SECONDS = 3.5
-# A call in doubt is looked at this often.
+# A call in doubt, or a turn that works during a pause, is looked at this often.
 _DOUBT_SECONDS = 0.02
 _CLOCK_ADVICE = "a2ad.testing skips timers, which does not move time.time(), so keep a deadline with turn.now()"
 
@@ -123,7 +123,8 @@ class Server:
         return seconds is not None
 
     async def _await_change_or_timer(self) -> None:
-        seconds = _DOUBT_SECONDS if any(turn.steps.has_doubts for turn in self._turns) else self._next_timer()
+        is_polled = any(turn.steps.has_doubts or turn.steps.keeps_turn for turn in self._turns)
+        seconds = _DOUBT_SECONDS if is_polled else self._next_timer()
         alarm = None if seconds is None else asyncio.get_running_loop().call_later(seconds, self.changed.set)
         try:
             await self.changed.wait()
@@ -206,7 +207,8 @@ class _Turn:
         return is_waiting and not self.steps.is_busy() and not self.attempt.over
 
     def park_if_pausing_long(self) -> None:
-        if (due := self.steps.next_due()) is not None and due - self.now() > _LONG_PAUSE_SECONDS:
+        due = self.steps.next_due()
+        if due is not None and due - self.now() > _LONG_PAUSE_SECONDS and self.steps.parks():
             self._runs_again = True
             self.attempt.stop("superseded")
 

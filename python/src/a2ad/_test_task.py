@@ -137,10 +137,7 @@ class StoredTask:
         if retry.request.message.task_id:
             retry.request.message.task_id = task.id
         retry.steps = copy.deepcopy(self.steps)
-        for step in retry.steps:
-            # The agent may have put its task's id into the step's name or key.
-            name, fingerprint = (text.replace(self._task.id, task.id) for text in step.group[1:])
-            step.group = (step.parent, name, fingerprint)
+        retry.request.retried_task_ids.append(self._task.id)
         reopen_failure(retry.steps, self.request.message_position, self.failed_step)
         for child_key, child in self.children.items():
             goes_on = child.state in schema.ENDED and child.state != schema.COMPLETED and not child.detached

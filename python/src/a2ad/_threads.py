@@ -16,6 +16,10 @@ _ROOM_SECONDS = 5.0
 THREAD_NAME = "a2ad"
 
 
+def program_threads() -> set[threading.Thread]:
+    return {thread for thread in threading.enumerate() if not thread.name.startswith(THREAD_NAME)}
+
+
 class TurnThreads:
     """Counts the threads of a worker's turns. The server frees a stopped turn's slot, but its threads run on."""
 

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar, cast, overload
 from . import _schema as schema
 from ._attempt import Attempt
 from ._base_turn import BaseTurn
+from ._branches import branch_path, name_branches
 from ._children import Child
 from ._digest import note_own_package
 from ._events import data_part, metadata_update, status_update
@@ -18,7 +19,7 @@ from ._identity import current_branch
 from ._invocation import Invocation
 from ._schema import JsonObject
 from ._step import Step
-from ._threads import call, is_async
+from ._threads import call, is_async, program_threads
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -123,9 +124,10 @@ class Turn(BaseTurn):
         """
         # This is read now, since `gather` and `wait_for` run the coroutine in a task of its own.
         branch = current_branch()
+        path = branch_path()
 
         async def step() -> Any:
-            invocation = Invocation(self._steps, name, function, args, kwargs, branch)
+            invocation = Invocation(self._steps, name, function, args, kwargs, branch, path)
             await invocation.run()
             return invocation.outcome()
 
@@ -253,7 +255,7 @@ class BlockingTurn(BaseTurn):
 
     def step(self, name: str | Step, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """See `Turn.step`. A plain function runs on the calling thread, unless the step has a timeout."""
-        invocation = Invocation(self._steps, name, function, args, kwargs, current_branch())
+        invocation = Invocation(self._steps, name, function, args, kwargs, current_branch(), branch_path())
         invocation.run_blocking(self._block_on)
         return invocation.outcome()
 
@@ -294,6 +296,9 @@ def function_runner(function: Callable[[Any], Any]) -> Callable[[Attempt], Await
     note_own_package(function)
 
     async def run(attempt: Attempt) -> None:
+        attempt.agent = function
+        attempt.earlier_threads = program_threads()
+        name_branches()
         turn = Turn(attempt) if is_coroutine else BlockingTurn(attempt)
         try:
             outcome = function(turn) if is_coroutine else call(function, turn)

@@ -20,9 +20,9 @@ import grpc
 
 from . import _schema as schema
 from . import _watchdog
+from ._abandoned import AbandonedSteps, read_abandoned
 from ._agent import Agent, Runner, omits_past, run_turn, runner_for
 from ._attempt import Attempt, log
-from ._checkpoint import Checkpoint
 from ._connection import Connection
 from ._endpoint import Endpoint, FileName
 from ._loop import current_attempt, run_loop
@@ -31,7 +31,7 @@ from ._sdk_v0_3 import without_old_fields
 from ._signals import handling_stop_signals, is_ctrl_c, is_main_thread
 from ._threads import TurnThreads, call
 
-OnAbandon: TypeAlias = Callable[[str, JsonObject], object]
+OnAbandon: TypeAlias = Callable[[str, AbandonedSteps], object]
 
 _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_SECONDS = 5.0
@@ -336,7 +336,6 @@ def _exit(reason: str) -> NoReturn:
 
 async def _tell_abandoned(on_abandon: OnAbandon, abandoned: Proto) -> None:
     try:
-        results = Checkpoint(abandoned.checkpoint).results((step.name, step.output) for step in abandoned.steps)
-        await call(on_abandon, abandoned.task_id, results)
+        await call(on_abandon, abandoned.task_id, read_abandoned(abandoned))
     except (Exception, SystemExit, KeyboardInterrupt):
         log.exception("on_abandon raised for task %s", abandoned.task_id)

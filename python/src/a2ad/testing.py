@@ -150,7 +150,8 @@ async def send_async(
 
 def _results_of(task: StoredTask) -> JsonObject:
     own = [step for step in task.steps if step.position == task.request.message_position and not step.is_only_usage]
-    return Checkpoint(task.checkpoint).results((step.name, step.output) for step in own if step.status == "done")
+    done = [(step.name.replace("{task}", task.request.task_id), step.output) for step in own if step.status == "done"]
+    return Checkpoint(task.checkpoint).results(done)
 
 
 def _usage_of(root: StoredTask) -> dict[str, dict[str, int]]:

@@ -123,9 +123,13 @@ async def in_order(turn):
     return twice(turn, "".join(seen + await asyncio.gather(branch(), branch())))
 
 
+TALLY = {}
+
+
 async def tallied(turn):
-    """The closure holds a dict that differs in each run, beside the one that tells the calls apart."""
-    tally = {"wakes": turn.wakes}
+    """The closure holds a module's dict that differs in each run, beside the one that tells the calls apart."""
+    tally = TALLY
+    tally["wakes"] = turn.wakes
 
     def read(document):
         return lambda: tally and digest(document)
