@@ -136,7 +136,7 @@ async fn apply_to_task(
                 Box::pin(steps.begin(task, id, *call, recipient)).await?;
             }
             Some(Action::EndStep(id, end)) => {
-                steps.get_or_insert_default().end(id, end)?;
+                Box::pin(steps.get_or_insert_default().end(id, end)).await?;
                 Box::pin(forwarder.save(checkpoint)).await?;
                 task.pace().await;
             }

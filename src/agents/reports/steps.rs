@@ -57,7 +57,7 @@ pub(super) struct OpenCalls {
 
 struct OpenCall {
     running: Option<RunningTry>,
-    _replies: AbortOnDropHandle<()>,
+    replies: AbortOnDropHandle<()>,
 }
 
 impl OpenCalls {
@@ -82,14 +82,21 @@ impl OpenCalls {
         // The lock keeps the replies from starting before their call is known.
         let mut calls = self.calls.lock();
         let replies = tokio::spawn(reply(self.calls.clone(), id, step, recipient));
-        calls.insert(id, OpenCall { running: None, _replies: AbortOnDropHandle::new(replies) });
+        calls.insert(id, OpenCall { running: None, replies: AbortOnDropHandle::new(replies) });
         Ok(())
     }
 
     /// The outcome is queued for the store when this returns, so the turn may end at once.
-    pub(super) fn end(&self, id: u64, end: StepEnd) -> Result<(), BoxError> {
+    pub(super) async fn end(&self, id: u64, end: StepEnd) -> Result<(), BoxError> {
         match end {
-            StepEnd::Abandoned => drop(self.calls.lock().remove(&id)),
+            StepEnd::Abandoned => {
+                let call = self.calls.lock().remove(&id);
+                // The call must be closed before the agent's next one looks for its step.
+                if let Some(OpenCall { replies, running: _running }) = call {
+                    replies.abort();
+                    let _ = replies.await;
+                }
+            }
             StepEnd::Left => {
                 if let Some(running) = self.calls.lock().get(&id).and_then(|it| it.running.as_ref())
                 {

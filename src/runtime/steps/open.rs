@@ -102,18 +102,10 @@ impl OpenStep {
         while !self.claim(true)? {
             backoff.wait().await;
         }
-        let mut keeps_turn = false;
         if let Some(try_end) = self.try_end.take() {
             // The sender is dropped unused only if the turn is over, or the agent has abandoned the call.
-            match try_end.await.map_err(|_| self.attempt.stopped())? {
-                TryEnd::Retry { keeps_turn: keeps } => keeps_turn = keeps,
-                TryEnd::Last => {
-                    return self
-                        .attempt
-                        .flush()
-                        .await
-                        .map(|()| Next::Finish(StepOutcome::Recorded));
-                }
+            if try_end.await.map_err(|_| self.attempt.stopped())? == TryEnd::Last {
+                return self.attempt.flush().await.map(|()| Next::Finish(StepOutcome::Recorded));
             }
         }
         let (header, is_finished, has_begun) = {
@@ -129,7 +121,7 @@ impl OpenStep {
             self.attempt.hold_if_passed(&self.call, self.number).await?;
         }
         if header.status() == StepStatus::Pausing {
-            self.pause_until(header.due, keeps_turn).await?;
+            self.pause_until(header.due, header.keeps_turn).await?;
         }
         if !has_begun {
             let mut state = self.attempt.step_state();

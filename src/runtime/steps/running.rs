@@ -38,12 +38,11 @@ pub(crate) struct TryPlace {
     _permit: Option<Arc<LimitPermit>>,
 }
 
+#[derive(PartialEq)]
 pub(super) enum TryEnd {
     /// The try's outcome is the step's.
     Last,
-    Retry {
-        keeps_turn: bool,
-    },
+    Retry,
 }
 
 impl RunningTry {
@@ -113,6 +112,7 @@ impl RunningTry {
                 if let Some(least) = retry_after.filter(|_| errors < policy.attempts) {
                     let pause = Backoff::nth(policy.first_pause, policy.longest_pause, errors);
                     header.set_status(StepStatus::Pausing);
+                    header.keeps_turn = self.keeps_turn;
                     header.due = clock_after(pause.max(least));
                 }
                 body.error = Some(error);
@@ -120,7 +120,7 @@ impl RunningTry {
         }
         self.span.close(attempt, &header, body.error.as_ref());
         let (end, input) = match header.status() {
-            StepStatus::Pausing => (TryEnd::Retry { keeps_turn: self.keeps_turn }, Input::Record),
+            StepStatus::Pausing => (TryEnd::Retry, Input::Record),
             _ => (TryEnd::Last, Input::FinishStep),
         };
         state.working.remove(number);

@@ -66,6 +66,9 @@ pub(crate) struct StepHeader {
     /// How long the agent had waited for the call by then, in microseconds.
     #[prost(uint64, tag = "23")]
     pub(crate) waited: u64,
+    /// The turn is not to be parked during the step's pause.
+    #[prost(bool, tag = "24")]
+    pub(crate) keeps_turn: bool,
     /// The step was copied from the task that this one retries, and has had no try since.
     #[prost(bool, tag = "21")]
     pub(crate) is_inherited: bool,
