@@ -62,7 +62,7 @@ pub(super) fn encode_turn(input: TurnInput<'_>) -> worker::Turn {
 
 /// Decodes and checks a report. The error says what is wrong.
 pub(super) fn decode_report(report: worker::Report) -> Result<Report, String> {
-    let worker::Report { turn: _, checkpoint, memory, refusal, failed_step, action } = report;
+    let worker::Report { turn: _, checkpoint, memory, refusal, failed_step, action, .. } = report;
     let memory = non_empty(memory).map(JsonText::object).transpose().map_err(bad("memory"))?;
     let checkpoint =
         non_empty(checkpoint).map(JsonText::new).transpose().map_err(bad("checkpoint"))?;
