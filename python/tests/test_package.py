@@ -1,5 +1,6 @@
 """The checked-in schema, and the manual's examples."""
 
+import datetime
 import os
 import re
 import runpy
@@ -32,3 +33,9 @@ def test_the_manuals_test_passes():
     names = {"a2ad": a2ad}
     exec("".join(example for example in EXAMPLES if "count" in example), names)
     names["test_count"]()
+
+
+def test_the_manuals_approval_passes_its_test():
+    names = {"a2ad": a2ad, "datetime": datetime}
+    exec("".join(example for example in EXAMPLES if "refund" in example), names)
+    names["test_refund"]()

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ._schema import Proto, Report, field
+from ._schema import JsonObject, Proto, Report, field
 
 if TYPE_CHECKING:
     from ._step_call import StepCall
@@ -66,14 +66,17 @@ class Attempt:
         self._queries: deque[asyncio.Future[Proto]] = deque()
         self._awaited_children: dict[str, deque[asyncio.Future[Proto]]] = {}
 
-    def emit(self, event: bytes, checkpoint: str = "") -> None:
-        """Queues a serialized StreamResponse. A checkpoint commits with it or not at all."""
+    def emit(self, event: bytes, checkpoint: str = "", question: JsonObject | None = None) -> None:
+        """Queues a serialized StreamResponse. A checkpoint and a question's terms commit with it or not at all."""
         if not self.over:
             self.check_size("an event", len(event), "send it in smaller pieces, or send a URL")
             beside = b""
             if checkpoint:
                 beside = field(2, checkpoint.encode())
                 self.check_size("the outcome, with turn.state,", len(beside) + len(event), "keep less in either")
+            if question:
+                beside += Report(question=question).SerializeToString()
+                self.check_size("the question, with its terms,", len(beside) + len(event), "use a smaller schema")
             self._sender.send(self._id_field + beside + field(4, event))
 
     def report(self, **fields: Any) -> None:

@@ -1,11 +1,12 @@
 """What a turn reads and how it ends, which is the same for coroutines and for plain functions."""
 
+import asyncio
+import contextlib
 import json
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 from . import _schema as schema
@@ -17,6 +18,7 @@ from ._events import message_of, status_update
 from ._files import Content, File, Upload, files_of
 from ._names import message_number
 from ._private_json import decode, encode, to_text
+from ._question import Model, question_terms
 from ._release_2 import OldResults
 from ._schema import JsonObject, to_plain
 from ._steps import Steps
@@ -24,6 +26,11 @@ from ._text import TextStream, well_formed, with_well_formed_text
 
 _ALL_MESSAGES = (1 << 32) - 1
 _FIRST_STEP = threading.Lock()
+_WOKEN_BY: dict[int, Literal["children", "timer", "timeout"]] = {
+    schema.WOKEN_BY_CHILDREN: "children",
+    schema.WOKEN_BY_TIMER: "timer",
+    schema.WOKEN_BY_TIMEOUT: "timeout",
+}
 
 
 class Outcome:
@@ -34,6 +41,8 @@ class Outcome:
         # This is true if another turn follows. A rerun is not another turn.
         self._saves_state = saves_state
         self._report = report
+        # The terms of the question that the event asks.
+        self._question: JsonObject | None = None
 
 
 class BaseTurn:
@@ -42,7 +51,11 @@ class BaseTurn:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         self._request = attempt.request
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
         self._memory: JsonObject | None = None
+        # Several of the turn's threads may take their first look at the memory at once.
+        self._memory_lock = threading.Lock()
         self._state: JsonObject | None = None
         self._output_id: str | None = None
         self._output = TextStream()
@@ -83,16 +96,22 @@ class BaseTurn:
         return int(self._request.attempt)
 
     @property
-    def woken_by(self) -> Literal["children", "timer"] | None:
-        """What ended the task's wait, or None if this turn was started by its message."""
-        if not self._request.woken_by:
-            return None
-        return "timer" if self._request.woken_by == schema.WOKEN_BY_TIMER else "children"
+    def woken_by(self) -> Literal["children", "timer", "timeout"] | None:
+        """What ended the task's wait, or None if this turn was started by its message.
+
+        After `timeout`, nobody has answered the task's question, and the message is the one from before it.
+        """
+        return _WOKEN_BY.get(self._request.woken_by)
 
     @property
     def wakes(self) -> int:
-        """How many waits there have been since the message."""
+        """How many waits and unanswered questions there have been since the message."""
         return int(self._request.wakes)
+
+    @property
+    def answered_by(self) -> str | None:
+        """Who has answered the task's question with this message. It is None for a first one and after a timeout."""
+        return str(self._request.answered_by) or None
 
     @property
     def task_id(self) -> str:
@@ -135,15 +154,30 @@ class BaseTurn:
     @property
     def memory(self) -> JsonObject:
         """The conversation's private JSON. If it has changed, it is saved with the outcome that the agent returns."""
-        if self._memory is None:
-            self._memory = decode(json.loads(self._request.memory or "{}"))
-        return self._memory
+        with self._memory_lock:
+            if self._memory is None:
+                self._report_memory_use()
+                self._memory = decode(json.loads(self._request.memory or "{}"))
+            return self._memory
 
     @memory.setter
     def memory(self, memory: JsonObject) -> None:
         if not isinstance(memory, dict):
             raise TypeError("turn.memory must be a dict: put this value under a key")
-        self._memory = memory
+        with self._memory_lock:
+            if self._memory is None:
+                self._report_memory_use()
+            self._memory = memory
+
+    def _report_memory_use(self) -> None:
+        """Tells the server at once, so that it can hold back the conversation's next message."""
+        report = partial(self._attempt.report, reads_memory=True)
+        if threading.get_ident() == self._loop_thread:
+            report()
+        else:
+            # The loop is closed if the worker has ended meanwhile.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(report)
 
     @property
     def state(self) -> JsonObject:
@@ -179,9 +213,34 @@ class BaseTurn:
             raise TypeError("a reply needs text or data: return None to complete the task without one")
         return self._outcome({"message": message_of(text, data)})
 
-    def ask(self, text: str, *, data: Any = None) -> Outcome:
-        """Asks the client. Its answer starts the task's next turn."""
-        return self._outcome(status_update(schema.INPUT_REQUIRED, text, data), saves_state=True)
+    def ask(
+        self,
+        text: str,
+        *,
+        data: Any = None,
+        timeout: float | timedelta | None = None,
+        approvers: Iterable[str] | None = None,
+        schema: JsonObject | type[Model] | None = None,
+    ) -> Outcome:
+        """Asks the client. Its answer starts the task's next turn.
+
+        Args:
+            text: The question.
+            data: A JSON value to send with it.
+            timeout: Seconds or a timedelta. With no answer by then, the agent is called again with the same message,
+                steps and state, and `woken_by` is `timeout`.
+            approvers: The only callers who may answer, such as `key:supervisor`. `answered_by` says who did.
+            schema: A JSON Schema or a Pydantic model's class. An answer whose data does not fit is refused.
+        """
+        return self._ask(text, data, question_terms(timeout, approvers, schema))
+
+    def _ask(self, text: str, data: Any, terms: JsonObject) -> Outcome:
+        # A server from before steps would pass over the terms, and let the task's caller approve.
+        if terms and not self._attempt.has_steps:
+            raise RuntimeError("this server is too old for a question's timeout, approvers or schema: upgrade it")
+        outcome = self._outcome(status_update(schema.INPUT_REQUIRED, text, data), saves_state=True)
+        outcome._question = terms
+        return outcome
 
     def require_auth(self, text: str, *, data: Any = None) -> Outcome:
         """Asks the client for credentials. Its next message starts the task's next turn."""
@@ -240,9 +299,10 @@ class BaseTurn:
     def _children(self) -> Children:
         return Children(self._attempt)
 
-    def _emit(self, event: JsonObject, checkpoint: str = "") -> None:
+    def _emit(self, event: JsonObject, checkpoint: str = "", question: JsonObject | None = None) -> None:
         self._attempt.check_running()
-        self._attempt.emit(schema.StreamResponse(**with_well_formed_text(event)).SerializeToString(), checkpoint)
+        serialized = schema.StreamResponse(**with_well_formed_text(event)).SerializeToString()
+        self._attempt.emit(serialized, checkpoint, question)
 
     def _append(self, text: str, *, last: bool = False) -> None:
         self._attempt.check_running()
@@ -277,7 +337,7 @@ class BaseTurn:
         artifact = {"artifact_id": self._artifact_ids.take(name), "name": name, "parts": [part]}
         await self._send({"artifact_update": {"artifact": artifact, "last_chunk": True}})
 
-    @contextmanager
+    @contextlib.contextmanager
     def _upload(self, name: str, part: JsonObject) -> Iterator[Upload]:
         """If the upload fails, the next file of its name gets its id, and so replaces what it left behind."""
         with self._artifact_ids.trying(name) as artifact_id:
@@ -340,7 +400,7 @@ class BaseTurn:
         if self._output_id is not None:
             self._append("", last=True)
         if outcome._event is not None:
-            self._emit(outcome._event, checkpoint)
+            self._emit(outcome._event, checkpoint, outcome._question)
             self._attempt.end(**outcome._report)
         else:
             self._attempt.end(checkpoint=checkpoint, **outcome._report)

@@ -39,6 +39,8 @@ _own_packages: set[str] = set()
 
 
 def note_own_package(agent: object) -> None:
+    while isinstance(agent, partial):
+        agent = agent.func
     package = str(getattr(agent, "__module__", "")).partition(".")[0]
     if package not in _own_packages:
         _own_packages.add(package)

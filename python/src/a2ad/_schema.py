@@ -47,9 +47,10 @@ FromWorker = _message("a2ad.worker.v1.FromWorker")
 Report = _message("a2ad.worker.v1.Report")
 StepReply = _message("a2ad.worker.v1.StepReply")
 TurnRequest = _message("a2ad.worker.v1.Turn")
+Wait = _message("a2ad.worker.v1.Wait")
 
 ROLE_USER = 1
-WOKEN_BY_CHILDREN, WOKEN_BY_TIMER = 1, 2
+WOKEN_BY_CHILDREN, WOKEN_BY_TIMER, WOKEN_BY_TIMEOUT = 1, 2, 3
 ANY_CHILD, ALL_CHILDREN = 1, 2
 SUBMITTED, WORKING, COMPLETED, FAILED, CANCELED, INPUT_REQUIRED, REJECTED, AUTH_REQUIRED = range(1, 9)
 ENDED = frozenset({COMPLETED, FAILED, CANCELED, REJECTED})

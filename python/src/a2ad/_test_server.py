@@ -11,9 +11,12 @@ from . import _schema as schema
 from ._agent import Agent, Runner, omits_past, run_turn, runner_for
 from ._attempt import Attempt
 from ._loop import current_attempt
+from ._memory_use import uses_memory
 from ._schema import Proto
 from ._test_faults import Faults
 from ._test_ledger import StoredStep
+from ._test_memory import merged
+from ._test_question import read_question
 from ._test_steps import TurnSteps
 from ._test_task import StoredTask, new_id
 
@@ -47,6 +50,8 @@ class Server:
         self.root = root
         self.runners: dict[str | None, Runner] = {name: runner_for(callee) for name, callee in agents.items()}
         self.runners[None] = runner_for(agent)
+        self._agents = agents
+        self._uses_memory: dict[str, bool] = {}
         self.others = others
         self.memories = memories
         # The seconds by which skipped timers have put the turns' clock ahead of the real one.
@@ -62,7 +67,7 @@ class Server:
                 self.changed.clear()
                 self.count_real_time()
                 self._advance()
-                if self.root.is_settled and not self._turns:
+                if self.root.is_settled and self.root.wait is None and not self._turns:
                     return
                 if all(turn.is_idle() for turn in self._turns) and self._skip_to_timer():
                     continue
@@ -89,11 +94,22 @@ class Server:
                 raise RuntimeError(f"a task was woken {_MAX_WAKES} times, and still has not ended: {_CLOCK_ADVICE}")
             if stored.waits_for_one_moment > _MAX_WAITS_FOR_ONE_MOMENT:
                 raise RuntimeError(f"a task waits for the same moment again and again: {_CLOCK_ADVICE}")
-            if stored.is_due:
+            if stored.is_due and not self._must_queue(stored):
                 stored.is_due = False
                 self._turns.append(_Turn(self, stored))
         for turn in self._turns:
             turn.advance()
+
+    def _must_queue(self, stored: StoredTask) -> bool:
+        """Says whether another turn holds the task's conversation. One that awaits the task's result does not."""
+        if stored.agent is None:
+            return False
+        conversation = (stored.agent, stored.request.message.context_id)
+        if not any(turn.holds(conversation, stored) for turn in self._turns):
+            return False
+        if stored.agent not in self._uses_memory:
+            self._uses_memory[stored.agent] = uses_memory(self._agents[stored.agent])
+        return self._uses_memory[stored.agent]
 
     def _timers(self) -> list[Proto]:
         return [each.wait for each in self.root.tree() if each.wait is not None and each.wait.HasField("seconds")]
@@ -201,6 +217,9 @@ class _Turn:
             self._runs_again = True
             self.attempt.stop("disconnected")
 
+    def holds(self, conversation: tuple[str, str], newcomer: StoredTask) -> bool:
+        return self._conversation == conversation and not self.attempt.over and newcomer not in self._stored.tree()
+
     def is_idle(self) -> bool:
         """Says whether the turn only waits, for a child or for a step's next try."""
         is_waiting = bool(self.awaited) or self.steps.next_due() is not None
@@ -237,7 +256,9 @@ class _Turn:
     def _apply(self, report: Proto) -> None:
         stored, action = self._stored, report.WhichOneof("action")
         if report.memory:
-            self._server.memories[self._conversation] = report.memory
+            memories = self._server.memories
+            current = memories.get(self._conversation, "")
+            memories[self._conversation] = merged(self.attempt.request.memory, current, report.memory)
         if report.checkpoint:
             stored.checkpoint, stored.exists = report.checkpoint, True
         if action == "query":
@@ -262,12 +283,21 @@ class _Turn:
             elif report.event.HasField("status_update"):
                 update = report.event.status_update
                 stored.set_status(update.status.state, update.status.message)
+                if stored.state == schema.INPUT_REQUIRED:
+                    self._ask(report.question)
                 for key, value in update.metadata.fields.items():
                     stored.task.metadata.fields[key].CopyFrom(value)
             elif action in ("call", "retry_child", "answer_child", "await_child", "wait"):
                 self._apply_command(action, report)
             elif stored.state != schema.AUTH_REQUIRED:
                 stored.set_status(schema.COMPLETED)
+
+    def _ask(self, terms: Proto) -> None:
+        self._stored.question = read_question(terms)
+        # The test itself decides whether the root's question is answered in time.
+        if self._stored is not self._server.root:
+            self._server.count_real_time()
+            self._stored.start_deadline()
 
     def _apply_command(self, action: str, report: Proto) -> None:
         if action == "call":

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from . import _schema as schema
 from ._schema import Proto
 from ._test_ledger import StoredStep, reopen_failure
+from ._test_question import Question, check_answer
 
 _PLAIN_TEXT = ("text", "", "")
 # A deadline that is this near may still come while the task is woken again and again.
@@ -43,7 +44,9 @@ class StoredTask:
     # The request of the current or the next turn.
     request: Proto = None
     is_due: bool = False
-    # The wait of a parked task, whose seconds count down.
+    # The terms of the open question.
+    question: Question | None = None
+    # The wait of a parked task, or for a question's deadline. Its seconds count down.
     wait: Proto = None
     # How many timers in a row have counted down to the same moment of the real clock.
     waits_for_one_moment: int = 0
@@ -97,12 +100,19 @@ class StoredTask:
                 yield from child.tree()
 
     def receive(self, message: Proto, caller: str) -> None:
-        """Takes a first message or an answer, which makes a turn due."""
+        """Takes a first message or an answer, which makes a turn due. It raises if the question's terms refuse that."""
+        answered_by = caller if self.state in schema.ASKING else ""
+        if self.question:
+            check_answer(self.question, message, caller)
+            if self.question.approvers:
+                caller = self.request.caller
+        self.wait = None
         message.role, message.message_id = schema.ROLE_USER, message.message_id or new_id()
         message.context_id = self._task.context_id
         if self._task.history:
             message.task_id = self._task.id
         self.request = schema.TurnRequest(message=message, task_id=self._task.id, caller=caller, attempt=1)
+        self.request.answered_by = answered_by
         # The server counts all events, but any number that grows with each message does as well.
         self.request.message_position = len(self._task.history)
         self._answered = copy.deepcopy(self._task.status)
@@ -158,15 +168,23 @@ class StoredTask:
         self._last_moment = moment
         self.wait = wait
 
+    def start_deadline(self) -> None:
+        if self.question and self.question.timeout is not None:
+            self.wait = schema.Wait(seconds=self.question.timeout)
+
     def wake_if_due(self) -> None:
         if self.wait is None:
             return
         if self.wait.children and self._children_end_wait():
             self.request.woken_by = schema.WOKEN_BY_CHILDREN
-        elif self.wait.HasField("seconds") and self.wait.seconds <= 0:
-            self.request.woken_by = schema.WOKEN_BY_TIMER
-        else:
+        elif not self.wait.HasField("seconds") or self.wait.seconds > 0:
             return
+        elif self.question:
+            self.request.woken_by = schema.WOKEN_BY_TIMEOUT
+            self.request.answered_by = ""
+            self.set_status(schema.WORKING)
+        else:
+            self.request.woken_by = schema.WOKEN_BY_TIMER
         if self.wait.children:
             self.has_news = self.has_question = False
         self.request.wakes += 1
@@ -180,6 +198,7 @@ class StoredTask:
         return self.has_question if asking else not working
 
     def set_status(self, state: int, message: Proto = None) -> None:
+        self.question = None
         self._task.ClearField("status")
         self._task.status.state = state
         if message is not None and message.parts:

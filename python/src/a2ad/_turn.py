@@ -194,10 +194,6 @@ class BlockingTurn(BaseTurn):
     A thread cannot be canceled. Instead, these methods raise `asyncio.CancelledError` once the turn is stopped.
     """
 
-    def __init__(self, attempt: Attempt) -> None:
-        super().__init__(attempt)
-        self._loop = asyncio.get_running_loop()
-
     def write(self, text: str) -> None:
         """See `Turn.write`."""
         self._block_on(self._write(text))

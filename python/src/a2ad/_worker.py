@@ -14,7 +14,7 @@ import time
 import traceback
 import weakref
 from collections.abc import Callable
-from typing import NoReturn, TypeAlias
+from typing import Literal, NoReturn, TypeAlias, get_args
 
 import grpc
 
@@ -25,13 +25,16 @@ from ._agent import Agent, Runner, omits_past, run_turn, runner_for
 from ._attempt import Attempt, log
 from ._connection import Connection
 from ._endpoint import Endpoint, FileName
+from ._executor import ExecutorRunner
 from ._loop import current_attempt, run_loop
+from ._memory_use import uses_memory
 from ._schema import JsonObject, Proto
 from ._sdk_v0_3 import without_old_fields
 from ._signals import handling_stop_signals, is_ctrl_c, is_main_thread
 from ._threads import TurnThreads, call
 
 OnAbandon: TypeAlias = Callable[[str, AbandonedSteps], object]
+Overlap: TypeAlias = Literal["queue", "interrupt", "reject", "parallel"]
 
 _FIRST_BACKOFF_SECONDS = 0.1
 _LONGEST_BACKOFF_SECONDS = 5.0
@@ -65,6 +68,7 @@ def run(
     tls_key: FileName | None = None,
     on_abandon: OnAbandon | None = None,
     resumable: bool = False,
+    overlap: Overlap | None = None,
 ) -> None:
     """Runs an agent's turns for a server, and returns once SIGTERM or SIGINT has come and the last turn has ended.
 
@@ -84,6 +88,8 @@ def run(
         tls_key: A PEM file with that certificate's private key. The default is A2AD_WORKER_TLS_KEY.
         on_abandon: Called with a task's id and the results of its latest steps when the server itself ends that task.
         resumable: Declares that every turn is safe to run again after a crash, even one that has begun no step.
+        overlap: What happens to a message whose conversation has a running turn, unless the server's `--overlap` says.
+            The default is `queue` for an agent that uses `turn.memory`, and otherwise `parallel`.
     """
     if _is_imported_by_new_process():
         return
@@ -93,7 +99,7 @@ def run(
     try:
         endpoint = Endpoint(url, key, tls_ca, tls_cert, tls_key)
         name = os.environ.get("A2AD_AGENT", "") if name is None else name
-        hello = _hello(name, slots, card, omits_past(runner), resumable)
+        hello = _hello(agent, runner, name, slots, card, resumable, overlap)
     except ValueError as error:
         raise SystemExit(f"a2ad worker: {error}") from None
     # Python holds back what is printed to a pipe, and a local worker's pipe is the server's log.
@@ -128,11 +134,22 @@ def _is_in_event_loop() -> bool:
     return True
 
 
-def _hello(agent: str, slots: int, card: JsonObject | None, omit_past: bool, resumable: bool) -> bytes:
+def _hello(
+    agent: Agent,
+    runner: Runner,
+    name: str,
+    slots: int,
+    card: JsonObject | None,
+    resumable: bool,
+    overlap: Overlap | None,
+) -> bytes:
     if not 1 <= slots < 1 << 32:
         raise ValueError(f"slots must be a count of at least 1, but it is {slots}")
+    if overlap is not None and overlap not in get_args(Overlap):
+        raise ValueError(f'overlap must be "queue", "interrupt", "reject" or "parallel", but it is {overlap!r}')
+    omit_past = omits_past(runner)
     hello = {
-        "agent": agent,
+        "agent": name,
         "slots": slots,
         "card": None if card is None else schema.from_plain(schema.AgentCard, without_old_fields(card)),
         "name": f"{socket.gethostname()}:{os.getpid()}",
@@ -140,6 +157,8 @@ def _hello(agent: str, slots: int, card: JsonObject | None, omit_past: bool, res
         # Only executors want the past, and they have no steps from which a rerun could go on.
         "start_afresh": not omit_past,
         "resumable": resumable,
+        "overlap": f"OVERLAP_{(overlap or 'unspecified').upper()}",
+        "uses_memory": not isinstance(runner, ExecutorRunner) and uses_memory(agent),
     }
     return bytes(schema.FromWorker(hello=hello).SerializeToString())
 
