@@ -43,7 +43,9 @@ class OnServer:
     def send(self, words, *parts, answering=None, caller="alice"):
         """Sends a message in the one context, and returns the task or the reply."""
         ids = {"taskId": answering["id"]} if answering else {}
-        return self.server.send(words, parts=parts, contextId="c", caller=caller, **ids)
+        sent = self.server.send(words, parts=parts, contextId="c", caller=caller, **ids)
+        # An approver is not shown what follows the answer.
+        return self._settled_after(answering) if answering and caller != "alice" and "id" in sent else sent
 
     def refuses(self, words, *parts, answering, caller="alice"):
         """Says whether an answer is refused, and leaves the question open."""
@@ -51,7 +53,10 @@ class OnServer:
         return 400 <= error.get("code", 0) < 500 and self.server.task(answering["id"])["status"] == answering["status"]
 
     def expire(self, asking):
-        """Returns the task once its question has expired, and it has ended or asks again."""
+        return self._settled_after(asking)
+
+    def _settled_after(self, asking):
+        """Returns the task once it has left this question behind, and has ended or asks again."""
 
         def settled():
             task = self.server.task(asking["id"])

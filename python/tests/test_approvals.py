@@ -56,12 +56,35 @@ def test_an_answer_that_does_not_fit_the_schema_leaves_the_question_open(desk, k
     assert said(desk.send("here", {"data": {"amount": 40}}, answering=task)) == "refunded 40"
 
 
+def test_a_question_shows_its_schema_and_a_text_that_fits_becomes_data(desk):
+    task = desk.send("form dict")
+    shown = task["status"]["message"]["parts"][-1]
+    assert (shown["mediaType"], shown["data"]["required"]) == ("application/schema+json", ["amount"])
+    assert said(desk.send('{"amount": 40}', answering=task)) == "refunded 40"
+
+
+def test_a_parent_cannot_answer_for_its_childs_approvers(desk):
+    assert said(desk.send("usurp")) == "Refund?"
+
+
+def test_an_answer_that_names_another_question_is_refused():
+    def agent(turn):
+        return turn.ask("Sure?")
+
+    first = send(agent, "hi")
+    answer = {"parts": [{"text": "yes"}], "metadata": {"a2ad/answers": first.message["messageId"]}}
+    second = send(agent, answer, after=first)
+    with pytest.raises(ValueError, match="not the open one"):
+        send(agent, answer, after=second)
+
+
 @pytest.mark.parametrize(
     ("terms", "error", "words"),
     [
         ({"approvers": "key:bob"}, TypeError, "write approvers=['key:bob']"),
         ({"approvers": []}, ValueError, "nobody could answer"),
         ({"approvers": [None]}, TypeError, "an approver is a caller's name"),
+        ({"approvers": ["bob"]}, ValueError, "must start with its scheme, as in key:bob"),
         ({"approvers": 7}, TypeError, "a list of callers"),
         ({"timeout": -1}, ValueError, "the timeout is -1 seconds"),
         ({"timeout": timedelta(seconds=-1)}, ValueError, "the timeout is -1.0 seconds"),

@@ -123,6 +123,10 @@ def test_a_parent_and_its_child_share_a_context_and_its_memory(host):
     assert said(host("talker.py", "nest").send("2")) == "0 1"
 
 
+def test_a_turn_fails_rather_than_overwrite_what_another_has_saved(host):
+    assert said(host("talker.py", "clash").send("2")) == "TASK_STATE_FAILED"
+
+
 def test_children_in_one_context_take_turns(host):
     assert said(host("talker.py", "crowd").send("go")) == "1 2 3"
 

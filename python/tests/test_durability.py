@@ -57,12 +57,13 @@ def test_memory_outlives_a_killed_server_and_belongs_to_one_caller_and_context(s
     assert text(server.send("count", contextId="c", caller="bob")) == "1"
 
 
-def test_the_last_turn_to_end_wins_the_memory_unless_it_left_it_alone(server, tmp_path):
+def test_of_parallel_turns_one_that_would_undo_a_count_fails_and_one_that_left_it_alone_does_not(serve, tmp_path):
+    server = serve("--worker", command(), "--overlap", "parallel")
     writer, bystander = server.start("count go", contextId="c"), server.start("hold later", contextId="c")
     assert [text(server.send("count", contextId="c")) for _ in range(3)] == ["1", "2", "3"]
     (tmp_path / "go").touch()
-    server.wait_for_state(writer, "COMPLETED")
-    assert text(server.send("count", contextId="c")) == "2"
+    server.wait_for_state(writer, "FAILED")
+    assert text(server.send("count", contextId="c")) == "4"
     (tmp_path / "later").touch()
     server.wait_for_state(bystander, "COMPLETED")
-    assert text(server.send("count", contextId="c")) == "3"
+    assert text(server.send("count", contextId="c")) == "5"

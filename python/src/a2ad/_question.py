@@ -52,6 +52,8 @@ def _callers(approvers: Any) -> list[str]:
     for caller in callers:
         if not isinstance(caller, str) or not caller:
             raise TypeError(f'an approver is a caller\'s name, such as "key:supervisor", not {caller!r}')
+        if ":" not in caller and caller != "anonymous":
+            raise ValueError(f"the approver {caller!r} must start with its scheme, as in key:{caller}")
     return [well_formed(caller) for caller in callers]
 
 

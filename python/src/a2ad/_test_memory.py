@@ -16,18 +16,19 @@ def merged(began: str, stored: str, saved: str) -> str:
 
 
 def _merge(began: Any, stored: Any, saved: Any, place: str) -> Any:
+    """Two equal changes are a conflict too, since each turn may have counted or spent something."""
     if _is_same(began, saved):
         return stored
     if _is_same(began, stored):
         return saved
     if _is_plain_dict(stored) and _is_plain_dict(saved) and (began is _ABSENT or _is_plain_dict(began)):
         sides = ({} if began is _ABSENT else began, stored, saved)
-        values = {key: _merge(*_under(key, sides), place=f"{place}[{key!r}]") for key in stored | saved}
+        values = {key: _merge(*_under(key, sides), place=f"{place}[{key!r}]") for key in stored | saved | sides[0]}
         return {key: value for key, value in values.items() if value is not _ABSENT}
     items = [] if began is _ABSENT else began
     if isinstance(items, list) and _extends(stored, items) and _extends(saved, items):
         return stored + saved[len(items) :]
-    raise RuntimeError(f"two overlapping turns have both changed {place}: give each a key of its own")
+    raise RuntimeError(f"this turn and another both changed {place}: give each a key of its own")
 
 
 def _under(key: str, sides: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:

@@ -1,11 +1,18 @@
 """The terms of a question, as `a2ad.testing` shows and enforces them."""
 
+import contextlib
 import importlib
 import json
+import uuid
 from dataclasses import dataclass
+from typing import Any
 
 from . import _schema as schema
+from ._public_json import checked
 from ._schema import JsonObject, Proto
+
+_EXTENSION = "https://github.com/a2aproject/experimental-ext-structured-input/tree/main/v1"
+_ANSWERS_KEY = "a2ad/answers"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,29 +35,57 @@ def read_question(terms: Proto) -> Question:
     )
 
 
-def check_answer(question: Question, answer: Proto, caller: str) -> None:
-    """Raises if the server would refuse this answer."""
-    if question.approvers and not any(_names(approver, caller) for approver in question.approvers):
-        raise PermissionError(f"{caller} may not answer this question: its approvers are {question.approvers}")
-    if question.schema is not None:
-        _check_data(question.schema, answer)
+def show_schema(message: Proto, wanted: JsonObject) -> None:
+    """Adds the part by which the server shows a schema to clients."""
+    message.message_id = message.message_id or str(uuid.uuid4())
+    _add_data(message, wanted, {"type": "input_schema", "id": message.message_id})
+    message.parts[-1].media_type = "application/schema+json"
+    message.extensions.append(_EXTENSION)
 
 
-def _names(approver: str, caller: str) -> bool:
-    return approver == caller or (approver.endswith(":*") and caller.startswith(approver[:-1]))
+def admit_answer(question: Question, question_id: str, answer: Proto, caller: str) -> None:
+    """Raises if the server would refuse this answer, and otherwise gives it the form in which the agent gets it."""
+    scheme = caller.partition(":")[0]
+    if question.approvers and not {caller, f"{scheme}:*"}.intersection(question.approvers):
+        raise PermissionError(f"only the question's approvers may answer it: {caller} is not in {question.approvers}")
+    if _ANSWERS_KEY in answer.metadata.fields:
+        if answer.metadata.fields[_ANSWERS_KEY].string_value != question_id:
+            raise ValueError("the answer is for a question that is not the open one")
+        del answer.metadata.fields[_ANSWERS_KEY]
+    if question.schema is not None and (problem := _fit(answer, question.schema)):
+        raise ValueError(f"the answer does not fit the question's schema: {problem}")
 
 
-def _check_data(wanted: JsonObject, answer: Proto) -> None:
+def _fit(answer: Proto, wanted: JsonObject) -> str | None:
+    """Returns why an answer does not fit. If it is a text with exactly one reading that does, that is added as data."""
+    if data := schema.data_of(answer.parts):
+        return _problem(data[0], wanted) if len(data) == 1 else "it may have only one data part"
+    if not all(part.HasField("text") for part in answer.parts):
+        return "beside a file, it needs a data part"
+    text = schema.text_of(answer.parts)
+    readings = [text]
+    with contextlib.suppress(ValueError):
+        readings.insert(0, checked(json.loads(text), "answer"))
+    fitting = [reading for reading in readings if not _problem(reading, wanted)]
+    if len(fitting) == 1:
+        _add_data(answer, fitting[0], {"type": "structured_input"})
+    return None if fitting else _problem(readings[0], wanted)
+
+
+def _problem(data: Any, wanted: JsonObject) -> str | None:
     try:
         jsonschema = importlib.import_module("jsonschema")
     except ImportError:
         raise RuntimeError("a2ad.testing cannot check an answer against its schema: pip install jsonschema") from None
-    data = schema.data_of(answer.parts)
-    if len(data) != 1:
-        raise ValueError('the question has a schema, so its answer needs one data part, as in {"parts": [{"data": …}]}')
+    # The server follows no reference to another document, and an empty registry fetches none.
+    registry = importlib.import_module("referencing").Registry()
     try:
-        jsonschema.validate(data[0], wanted)
+        jsonschema.validate(data, wanted, registry=registry)
     except jsonschema.ValidationError as error:
-        raise ValueError(
-            f"the answer does not fit the question's schema at {error.json_path}: {error.message}"
-        ) from None
+        return f"at {error.json_path}, {error.message}"
+    return None
+
+
+def _add_data(message: Proto, data: Any, tags: JsonObject) -> None:
+    metadata = schema.from_plain(schema.Struct, {_EXTENSION: tags})
+    message.parts.add(data=schema.from_plain(schema.Value, data), metadata=metadata)

@@ -16,7 +16,7 @@ from ._schema import Proto
 from ._test_faults import Faults
 from ._test_ledger import StoredStep
 from ._test_memory import merged
-from ._test_question import read_question
+from ._test_question import read_question, show_schema
 from ._test_steps import TurnSteps
 from ._test_task import StoredTask, new_id
 
@@ -101,11 +101,11 @@ class Server:
             turn.advance()
 
     def _must_queue(self, stored: StoredTask) -> bool:
-        """Says whether another turn holds the task's conversation. One that awaits the task's result does not."""
+        """Says whether another turn holds the task's conversation. Each depth in a tree of tasks has its own line."""
         if stored.agent is None:
             return False
         conversation = (stored.agent, stored.request.message.context_id)
-        if not any(turn.holds(conversation, stored) for turn in self._turns):
+        if not any(turn.holds(conversation, stored.depth) for turn in self._turns):
             return False
         if stored.agent not in self._uses_memory:
             self._uses_memory[stored.agent] = uses_memory(self._agents[stored.agent])
@@ -217,8 +217,8 @@ class _Turn:
             self._runs_again = True
             self.attempt.stop("disconnected")
 
-    def holds(self, conversation: tuple[str, str], newcomer: StoredTask) -> bool:
-        return self._conversation == conversation and not self.attempt.over and newcomer not in self._stored.tree()
+    def holds(self, conversation: tuple[str, str], depth: int) -> bool:
+        return self._conversation == conversation and self._stored.depth == depth and not self.attempt.over
 
     def is_idle(self) -> bool:
         """Says whether the turn only waits, for a child or for a step's next try."""
@@ -282,9 +282,10 @@ class _Turn:
                 stored.update_artifact(report.event.artifact_update)
             elif report.event.HasField("status_update"):
                 update = report.event.status_update
-                stored.set_status(update.status.state, update.status.message)
-                if stored.state == schema.INPUT_REQUIRED:
-                    self._ask(report.question)
+                if update.status.state == schema.INPUT_REQUIRED:
+                    self._ask(update.status.message, report.question)
+                else:
+                    stored.set_status(update.status.state, update.status.message)
                 for key, value in update.metadata.fields.items():
                     stored.task.metadata.fields[key].CopyFrom(value)
             elif action in ("call", "retry_child", "answer_child", "await_child", "wait"):
@@ -292,8 +293,12 @@ class _Turn:
             elif stored.state != schema.AUTH_REQUIRED:
                 stored.set_status(schema.COMPLETED)
 
-    def _ask(self, terms: Proto) -> None:
-        self._stored.question = read_question(terms)
+    def _ask(self, message: Proto, terms: Proto) -> None:
+        question = read_question(terms)
+        if question.schema is not None:
+            show_schema(message, question.schema)
+        self._stored.set_status(schema.INPUT_REQUIRED, message)
+        self._stored.question = question
         # The test itself decides whether the root's question is answered in time.
         if self._stored is not self._server.root:
             self._server.count_real_time()

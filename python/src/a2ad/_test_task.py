@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from . import _schema as schema
+from ._attempt import log
 from ._schema import Proto
 from ._test_ledger import StoredStep, reopen_failure
-from ._test_question import Question, check_answer
+from ._test_question import Question, admit_answer
 
 _PLAIN_TEXT = ("text", "", "")
 # A deadline that is this near may still come while the task is woken again and again.
@@ -103,7 +104,7 @@ class StoredTask:
         """Takes a first message or an answer, which makes a turn due. It raises if the question's terms refuse that."""
         answered_by = caller if self.state in schema.ASKING else ""
         if self.question:
-            check_answer(self.question, message, caller)
+            admit_answer(self.question, self._task.status.message.message_id, message, caller)
             if self.question.approvers:
                 caller = self.request.caller
         self.wait = None
@@ -124,14 +125,18 @@ class StoredTask:
         """Takes an answer if the task is asking, unless it has taken one with the same id and content."""
         if self.state not in schema.ASKING:
             return
-        if answer.message_id:
-            for name in ("role", "task_id", "context_id"):
-                answer.ClearField(name)
-            serialized = answer.SerializeToString(deterministic=True)
-            if serialized in self._taken_answers:
-                return
+        for name in ("role", "task_id", "context_id"):
+            answer.ClearField(name)
+        serialized = answer.SerializeToString(deterministic=True) if answer.message_id else None
+        if serialized in self._taken_answers:
+            return
+        try:
+            self.receive(answer, caller)
+        except (PermissionError, ValueError) as error:
+            log.warning("a child's question does not take its parent's answer: %s", error)
+            return
+        if serialized:
             self._taken_answers.add(serialized)
-        self.receive(answer, caller)
 
     def retried(self, key: str) -> "StoredTask":
         """Returns a new task that goes on from this child's failed step. Its failed children do so too."""

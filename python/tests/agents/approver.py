@@ -16,7 +16,7 @@ async def remind(turn):
     await turn.write(f"{turn.text} {turn.woken_by} {turn.wakes} quote {quoted_in} turn {turn.state['turns']}")
     if turn.answered_by:
         return None
-    return turn.ask("Refund?", timeout=timedelta(seconds=1) if turn.wakes < 2 else None)
+    return turn.ask("Refund?", timeout=timedelta(seconds=2) if turn.wakes < 2 else None)
 
 
 async def twice(turn):
@@ -37,6 +37,14 @@ async def form(turn, kind):
         plain = {"type": "object", "properties": {"amount": {"type": "integer"}}, "required": ["amount"]}
         return turn.ask("How much?", schema=Refund if kind == "model" else plain)
     return f"refunded {Refund(**turn.data[0]).amount}"
+
+
+async def usurp(turn):
+    """Tries to approve its child's request, which is another caller's to approve."""
+    await turn.call("a", "self", "approve key:bob")
+    await turn.await_child("a")
+    await turn.answer_child("a", "yes")
+    return (await turn.children())["a"].question
 
 
 async def lapse(turn):

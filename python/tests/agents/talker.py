@@ -17,6 +17,7 @@ async def count(turn):
 
 
 async def forgetful(turn):
+    await turn.progress()
     await hold(turn.text)
     return turn.text
 
@@ -72,3 +73,12 @@ async def crowd(turn):
     for key in "abc":
         await turn.call(key, "self", within(turn, "count"))
     return " ".join(sorted([(await turn.await_child(key)).text for key in "abc"]))
+
+
+async def clash(turn):
+    """Has a child count while a child of its own does, in the same context."""
+    turn.memory["seen"] = turn.memory.get("seen", 0) + 1
+    if turn.text == "0":
+        return "done"
+    await turn.call("deeper", "self", within(turn, str(int(turn.text) - 1)))
+    return (await turn.await_child("deeper")).state
