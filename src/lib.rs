@@ -14,6 +14,7 @@
 //! | `cli` (default) | The `a2ad` binary, and all of the below |
 //! | `admin` | The admin port: a gRPC service and a web console for operators |
 //! | `postgres` | Replicas that share a PostgreSQL database |
+//! | `schedules` | Tasks that start at set times |
 //! | `tls` | TLS and mutual TLS on the listener |
 //! | `jwt` | Callers identified by JSON Web Tokens, and signed cards |
 //! | `upstream` | The agent that fronts another A2A server |
@@ -32,6 +33,8 @@ pub mod proto;
 mod protocols;
 mod push;
 mod runtime;
+#[cfg(feature = "schedules")]
+mod schedules;
 mod server;
 mod store;
 mod task;
@@ -50,6 +53,8 @@ pub use runtime::{
     Limit, Outcome, ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
     Verification,
 };
+#[cfg(feature = "schedules")]
+pub use schedules::Schedule;
 #[cfg(feature = "tls")]
 pub use server::Tls;
 pub use server::{AgentConfig, Builder, Reloader, Server};

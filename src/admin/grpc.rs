@@ -47,6 +47,10 @@ service! {
     purge(PurgeRequest) -> PurgeResponse;
     list_webhooks(ListWebhooksRequest) -> ListWebhooksResponse;
     retry_webhooks(RetryWebhooksRequest) -> RetryWebhooksResponse;
+    list_schedules(ListSchedulesRequest) -> ListSchedulesResponse;
+    run_schedule(ScheduleRequest) -> Schedule;
+    pause_schedule(ScheduleRequest) -> Schedule;
+    resume_schedule(ScheduleRequest) -> Schedule;
     get_cluster(GetClusterRequest) -> Cluster;
     pause_agent(PauseAgentRequest) -> PauseAgentResponse;
     resume_agent(ResumeAgentRequest) -> ResumeAgentResponse;

@@ -7,6 +7,11 @@ mod console;
 mod grpc;
 mod purge;
 mod router;
+#[cfg(feature = "schedules")]
+mod schedules;
+#[cfg(not(feature = "schedules"))]
+#[path = "no_schedules.rs"]
+mod schedules;
 mod steps;
 mod tasks;
 mod usage;
@@ -37,6 +42,8 @@ pub(crate) struct Admin {
     reporter: Arc<StatusReporter>,
     /// This is empty only on a server without authentication, whose admin port is on loopback.
     operators: Vec<String>,
+    #[cfg(feature = "schedules")]
+    scheduler: Arc<crate::schedules::Scheduler>,
 }
 
 /// A caller who has been found to be an operator.
@@ -51,8 +58,15 @@ impl Admin {
         handler: Arc<RequestHandler>,
         reporter: Arc<StatusReporter>,
         operators: Vec<String>,
+        #[cfg(feature = "schedules")] scheduler: Arc<crate::schedules::Scheduler>,
     ) -> Arc<Self> {
-        Arc::new(Self { handler, reporter, operators })
+        Arc::new(Self {
+            handler,
+            reporter,
+            operators,
+            #[cfg(feature = "schedules")]
+            scheduler,
+        })
     }
 
     fn needs_sign_in(&self) -> bool {

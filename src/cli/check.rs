@@ -1,6 +1,7 @@
 //! `a2ad check`: trying the settings without serving.
 
 use std::io::{self, Write};
+use std::time::SystemTime;
 
 use a2ad::BoxError;
 
@@ -13,6 +14,12 @@ pub(super) fn run(config: &Config, connect: bool) -> Result<(), BoxError> {
         writeln!(io::stderr(), "a2ad: {warning}")?;
     }
     writeln!(io::stdout(), "The settings are valid.")?;
+    for (name, schedule) in &config.schedules {
+        let times = schedule.times_after(SystemTime::now())?.take(3);
+        let times =
+            Vec::from_iter(times.map(|it| humantime::format_rfc3339_seconds(it).to_string()));
+        writeln!(io::stdout(), "The schedule {name:?} runs next at {}.", times.join(", "))?;
+    }
     if !connect {
         return Ok(());
     }

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use std::path::Path;
 
 use a2ad::proto::AgentSkill;
-use a2ad::{BoxError, Builder, Limit, Server};
+use a2ad::{BoxError, Builder, Limit, Schedule, Server};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
 use serde::Deserialize;
@@ -24,6 +24,7 @@ pub(super) struct Config {
     pub(super) settings: ServerSettings,
     pub(super) named: BTreeMap<String, AgentSettings>,
     limits: BTreeMap<String, Limit>,
+    pub(super) schedules: BTreeMap<String, Schedule>,
     /// One of the default agent's settings that was given, if any was.
     for_default: Option<String>,
     /// The settings that are not an agent's, as they were written.
@@ -57,6 +58,8 @@ impl Config {
         let mut table = DeTable::parse(text)?.into_inner();
         let limits =
             table.remove("limits").map(super::limits::read).transpose()?.unwrap_or_default();
+        let schedules =
+            table.remove("schedules").map(super::schedules::read).transpose()?.unwrap_or_default();
         let mut named = BTreeMap::new();
         if let Some(agents) = table.remove("agents") {
             for (name, agent) in subtable(agents, "agents")? {
@@ -83,19 +86,25 @@ impl Config {
         let for_default = of_agent.pop_last().map(|(name, _)| name);
         let for_default = for_default.or_else(|| skills.first().map(|_| "skills".into()));
         settings.agent.skills = skills;
-        Ok(Self { settings, named, limits, for_default, server_values })
+        Ok(Self { settings, named, limits, schedules, for_default, server_values })
     }
 
     /// Checks everything that can be checked without a port or a store.
     pub(super) fn builder(&self) -> Result<Builder, BoxError> {
         let builder = self.add_agents(self.settings.apply(Server::builder())?)?;
-        let builder = self.add_limits(builder);
+        let builder = self.add_schedules(self.add_limits(builder));
         builder.check(self.settings.listen)?;
         Ok(builder)
     }
 
     pub(super) fn add_limits(&self, builder: Builder) -> Builder {
         self.limits.iter().fold(builder, |builder, (name, limit)| builder.limit(name, *limit))
+    }
+
+    pub(super) fn add_schedules(&self, builder: Builder) -> Builder {
+        self.schedules
+            .iter()
+            .fold(builder, |builder, (name, it)| builder.schedule(name, it.clone()))
     }
 
     pub(super) fn add_agents(&self, mut builder: Builder) -> Result<Builder, BoxError> {

@@ -11,6 +11,7 @@ mod limits;
 mod log_fields;
 mod otlp;
 mod reload;
+mod schedules;
 mod serve;
 mod settings;
 mod store;

@@ -78,5 +78,5 @@ fn read(
         drop(config.builder()?);
     }
     let builder = config.add_limits(config.settings.apply_caller_limits(Server::builder()));
-    Ok((config.add_agents(builder)?, ignored))
+    Ok((config.add_agents(config.add_schedules(builder))?, ignored))
 }

@@ -104,6 +104,10 @@ impl Intake<'_> {
             if let Some(refusal) = refusal {
                 return Err(refusal);
             }
+            // A tick that has lost would lose again, since its schedule has moved on.
+            if request.tick.is_some() {
+                break;
+            }
             // A shared store may have taken the write and lost its answer, and by now have swept its key.
             if self.replica.store.shared().is_some() && self.age_of(request.received) >= window {
                 break;

@@ -91,8 +91,15 @@ impl AdminSettings {
         handler: &Arc<RequestHandler>,
         reporter: &Arc<StatusReporter>,
         browsers: &BrowserPolicy,
+        #[cfg(feature = "schedules")] scheduler: &Arc<crate::schedules::Scheduler>,
     ) -> Result<Box<AdminPort>, SetupError> {
-        let admin = Admin::new(handler.clone(), reporter.clone(), self.operators);
+        let admin = Admin::new(
+            handler.clone(),
+            reporter.clone(),
+            self.operators,
+            #[cfg(feature = "schedules")]
+            scheduler.clone(),
+        );
         let routes = Routes::Admin(AdminRouter::new(admin, browsers.clone())?).into();
         Ok(Box::new(AdminPort { listener, routes }))
     }

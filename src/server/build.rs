@@ -40,6 +40,8 @@ impl Builder {
     /// Checks the settings for a server that would listen on `address`, without opening the store.
     pub fn check(&self, address: SocketAddr) -> Result<(), SetupError> {
         self.parse()?;
+        #[cfg(feature = "schedules")]
+        self.plans(&self.schemes())?;
         self.bindings()?;
         self.listening().check(address)
     }
@@ -47,6 +49,8 @@ impl Builder {
     /// Opens the store, starts any local workers, and resumes the unfinished work in it.
     pub async fn build(self) -> Result<Server, SetupError> {
         let (public_url, allowlist, browsers) = self.parse()?;
+        #[cfg(feature = "schedules")]
+        let plans = self.plans(&self.schemes())?;
         let listening = self.listening();
         let certificates = self.takes_certificates();
         let bindings = self.bindings()?;
@@ -111,9 +115,21 @@ impl Builder {
         reporter.report().await.map_err(|cause| {
             SetupError::new(format!("cannot write to {}: {cause}", self.storage))
         })?;
+        #[cfg(feature = "schedules")]
+        let scheduler = crate::schedules::Scheduler::new(handler.clone());
         #[cfg(feature = "admin")]
-        let admin =
-            admin.map(|it| self.admin.port(it, &handler, &reporter, &browsers)).transpose()?;
+        let admin = admin
+            .map(|it| {
+                self.admin.port(
+                    it,
+                    &handler,
+                    &reporter,
+                    &browsers,
+                    #[cfg(feature = "schedules")]
+                    &scheduler,
+                )
+            })
+            .transpose()?;
         let background = super::background::BackgroundTasks::start(
             handler.clone(),
             reporter,
@@ -123,7 +139,11 @@ impl Builder {
             self.lease,
         )
         .await;
+        #[cfg(feature = "schedules")]
+        scheduler.configure(plans);
         Ok(Server {
+            #[cfg(feature = "schedules")]
+            scheduler,
             #[cfg(feature = "admin")]
             admin,
             handler,
@@ -148,6 +168,10 @@ impl Builder {
         return self.tls.as_ref().is_some_and(super::Tls::takes_certificates);
         #[cfg(not(feature = "tls"))]
         false
+    }
+
+    fn schemes(&self) -> Vec<&'static str> {
+        Authenticator::prefixes_of(&self.auth, self.takes_certificates())
     }
 
     fn is_anonymous(&self) -> bool {
@@ -180,7 +204,7 @@ impl Builder {
     }
 
     fn parse(&self) -> Result<(Option<Url>, Allowlist, BrowserPolicy), SetupError> {
-        let schemes = Authenticator::prefixes_of(&self.auth, self.takes_certificates());
+        let schemes = self.schemes();
         self.check_agents(&schemes)?;
         Authenticator::check(&self.auth)?;
         #[cfg(feature = "admin")]

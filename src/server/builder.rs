@@ -16,6 +16,8 @@ pub struct Builder {
     pub(super) agents: Vec<AgentConfig>,
     #[cfg(feature = "admin")]
     pub(super) admin: super::admin::AdminSettings,
+    #[cfg(feature = "schedules")]
+    pub(super) schedules: BTreeMap<String, crate::Schedule>,
     pub(super) storage: Storage,
     pub(super) drain: Duration,
     pub(super) drain_delay: Duration,
@@ -55,6 +57,8 @@ impl Builder {
             agents: Vec::new(),
             #[cfg(feature = "admin")]
             admin: Default::default(),
+            #[cfg(feature = "schedules")]
+            schedules: BTreeMap::new(),
             storage: Storage::sqlite("a2ad.db"),
             drain: Duration::from_secs(25),
             drain_delay: Duration::ZERO,

@@ -11,6 +11,8 @@ mod cork;
 mod head_timer;
 mod listener;
 mod reload;
+#[cfg(feature = "schedules")]
+mod schedules;
 #[cfg(feature = "tls")]
 mod tls;
 
@@ -48,6 +50,8 @@ pub struct Server {
     replica: Arc<Replica>,
     background: background::BackgroundTasks,
     agents: Arc<Mutex<agent_set::AgentSet>>,
+    #[cfg(feature = "schedules")]
+    scheduler: Arc<crate::schedules::Scheduler>,
     listening: listener::ListenSettings,
     browsers: BrowserPolicy,
     drain: Duration,

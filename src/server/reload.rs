@@ -13,6 +13,8 @@ use crate::error::SetupError;
 #[derive(Clone)]
 pub struct Reloader {
     agents: Weak<Mutex<AgentSet>>,
+    #[cfg(feature = "schedules")]
+    scheduler: Weak<crate::schedules::Scheduler>,
     schemes: Vec<&'static str>,
 }
 
@@ -20,12 +22,17 @@ impl Server {
     /// A handle that reloads this server. It does not keep the server alive.
     pub fn reloader(&self) -> Reloader {
         let schemes = self.handler.authenticator.prefixes();
-        Reloader { agents: Arc::downgrade(&self.agents), schemes }
+        Reloader {
+            agents: Arc::downgrade(&self.agents),
+            #[cfg(feature = "schedules")]
+            scheduler: Arc::downgrade(&self.scheduler),
+            schemes,
+        }
     }
 }
 
 impl Reloader {
-    /// Takes the agents, the four `caller_` limits and the [shared limits](Builder::limit) from `settings`,
+    /// Takes the agents, any schedules, the four `caller_` limits and the [shared limits](Builder::limit) from `settings`,
     /// and logs what has changed. The other settings stay as the server was built. On an error, nothing
     /// has changed.
     ///
@@ -36,6 +43,8 @@ impl Reloader {
     pub async fn reload(&self, settings: Builder) -> Result<(), SetupError> {
         settings.check_agents(&self.schemes)?;
         settings.check_numbers()?;
+        #[cfg(feature = "schedules")]
+        let plans = settings.plans(&self.schemes)?;
         let stopping = || SetupError::new("the server is stopping");
         let agents = self.agents.upgrade().ok_or_else(stopping)?;
         let mut agents = agents.lock().await;
@@ -48,6 +57,13 @@ impl Reloader {
             () = replica.shutdown.halt.cancelled() => return Err(stopping()),
             changes = agents.replace(settings.agents) => changes?,
         };
+        #[cfg(feature = "schedules")]
+        if let Some(scheduler) = self.scheduler.upgrade() {
+            let schedules = scheduler.configure(plans);
+            if !schedules.is_empty() {
+                tracing::info!(?schedules, "added, changed or removed these schedules");
+            }
+        }
         let webhooks = &replica.webhook_quota;
         let limits = [
             ("caller-rate", tasks.set_rate(settings.caller_rate)),

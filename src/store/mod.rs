@@ -11,6 +11,8 @@ mod operator;
 #[cfg(feature = "postgres")]
 mod postgres;
 mod records;
+#[cfg(feature = "schedules")]
+mod schedules;
 mod sqlite;
 mod steps;
 mod storage;
@@ -35,6 +37,8 @@ pub(crate) use limits::*;
 pub(crate) use links::*;
 pub(crate) use operator::*;
 pub(crate) use records::*;
+#[cfg(feature = "schedules")]
+pub(crate) use schedules::*;
 pub(crate) use steps::*;
 pub use storage::Storage;
 pub(crate) use turns::*;
@@ -77,11 +81,14 @@ pub(crate) trait Store: Send + Sync {
 
     fn status(&self) -> &dyn StatusStore;
 
+    #[cfg(feature = "schedules")]
+    fn schedules(&self) -> &dyn ScheduleStore;
+
     #[cfg(feature = "admin")]
     fn operator(&self) -> &dyn OperatorStore;
 
     /// Makes a batch durable, and returns the tasks whose writes lost a race: their base is stale,
-    /// their dedupe key is taken, or their webhook no longer fits. Committing the same batch again
+    /// their dedupe key or tick is taken, or their webhook no longer fits. Committing the same batch again
     /// changes nothing.
     async fn commit(&self, batch: &Batch) -> StoreResult<Vec<Uuid>>;
 

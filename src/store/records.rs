@@ -7,7 +7,7 @@ use uuid::Uuid;
 
 use super::{AdoptedChild, ChildLink, StepRow, StoredTurn, Subject, UsageRow};
 use crate::proto::TaskState;
-use crate::task::{ChildCounts, Position, WaitChange, WebhookConfig};
+use crate::task::{ChildCounts, Position, Tick, WaitChange, WebhookConfig};
 
 /// Identifies one run of one server process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,6 +123,8 @@ pub(crate) struct Write {
     pub(crate) dedupe_key: Option<DedupeKey>,
     /// A dedupe key that is removed, if it names this task.
     pub(crate) freed_key: Option<Vec<u8>>,
+    /// Moves a schedule on. The write loses if the schedule has another version.
+    pub(crate) tick: Option<Box<Tick>>,
     pub(crate) webhook: Option<Webhook>,
     pub(crate) wait: Option<WaitChange>,
     /// Each adds or replaces the step of its number, which no other has.
@@ -151,6 +153,7 @@ impl Write {
             memory: None,
             dedupe_key: None,
             freed_key: None,
+            tick: None,
             webhook: None,
             wait: None,
             steps: Vec::new(),

@@ -44,7 +44,7 @@ pub(crate) use parts::field_len;
 pub(crate) use phase::Phase;
 pub(crate) use progress::{Change, Position, Progress, Status};
 pub(crate) use raw::RawPart;
-pub(crate) use request::{CHILD_KEY_PREFIX, LastWait, PARENT_KEY};
+pub(crate) use request::{CHILD_KEY_PREFIX, LastWait, PARENT_KEY, Tick};
 pub(crate) use request::{
     Parent, REPEAT_KEY, RequestOptions, TurnRequest, WebhookConfig, WebhookDialect, is_servers_key,
 };

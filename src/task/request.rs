@@ -69,6 +69,26 @@ pub(crate) struct TurnRequest {
     /// Every task that this one is a retry of, oldest first.
     #[prost(string, repeated, tag = "30")]
     pub(crate) retried_task_ids: Vec<String>,
+    /// The tick that sent the message, if a schedule did.
+    #[prost(message, optional, boxed, tag = "70")]
+    pub(crate) tick: Option<Box<Tick>>,
+}
+
+/// A schedule's claim to one run. The task's first write moves the schedule on in the same commit, and
+/// loses if anything else has changed the schedule first.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Tick {
+    #[prost(string, tag = "1")]
+    pub(crate) schedule: String,
+    /// The version that the stored schedule must have.
+    #[prost(int64, tag = "2")]
+    pub(crate) version: i64,
+    /// The time that the run is for, in seconds.
+    #[prost(int64, tag = "3")]
+    pub(crate) time: i64,
+    /// The schedule's new position. A run that an operator has asked for leaves it where it was.
+    #[prost(int64, tag = "4")]
+    pub(crate) position: i64,
 }
 
 /// A wait as its agent asked for it, so that a retry can wait for the same.
@@ -189,7 +209,7 @@ impl TurnRequest {
     /// The request of the turn that will wake the task, if it parks now.
     pub(crate) fn for_wake(&self) -> Self {
         let wakes = self.wakes.saturating_add(1);
-        Self { wakes, answers: 0, dedupe_key: None, webhook: None, ..self.clone() }
+        Self { wakes, answers: 0, dedupe_key: None, webhook: None, tick: None, ..self.clone() }
     }
 }
 

@@ -310,10 +310,10 @@ impl TurnState {
     }
 }
 
-/// A message that has to queue is a task from the start, and so is a child.
+/// A message that has to queue is a task from the start, and so are a child and a scheduled run.
 fn first_message(request: Arc<TurnRequest>, has_slot: bool) -> Transition {
     let store = Effect::StoreRequest(request.clone());
-    let transition = match (has_slot, request.parent.is_some()) {
+    let transition = match (has_slot, request.parent.is_some() || request.tick.is_some()) {
         (true, false) => return (TurnState::Undecided { request, attempt: 1 }, vec![store]),
         (false, _) => (TurnState::Queued { attempts: 0 }, vec![store]),
         (true, true) => (

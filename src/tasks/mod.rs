@@ -8,6 +8,8 @@ mod events;
 mod list;
 #[cfg(feature = "admin")]
 mod operator;
+#[cfg(feature = "schedules")]
+mod scheduled;
 mod send;
 mod task;
 mod webhooks;

@@ -239,7 +239,7 @@ impl Tasks {
     }
 
     /// Checks a request against the rules and the card, before anything is stored.
-    async fn check_send(
+    pub(super) async fn check_send(
         &self,
         caller: &Caller,
         target: &Target,

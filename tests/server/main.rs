@@ -46,6 +46,7 @@ mod recovery;
 mod reload;
 mod replicas;
 mod retention;
+mod schedules;
 mod shared_limits;
 mod shutdown;
 mod snapshots;

@@ -65,7 +65,8 @@ async fn metrics_count_what_happens_under_documented_names_and_bounded_labels() 
         "--dedupe-window",
         "1s",
     ]);
-    let workers = "[agents.fleet]\nallow-worker = [\"key:bob\"]\n[limits.api]\nconcurrency = 1";
+    let workers = "[agents.fleet]\nallow-worker = [\"key:bob\"]\n[limits.api]\nconcurrency = 1\n\
+                   [schedules.rare]\nevery = '99years'\nmessage = 'hi'\ncaller = 'key:bob'";
     let server =
         setup.args(&["--demo", "--config", "a2ad.toml"]).file("a2ad.toml", workers).start().await;
     alice_and_bob(&server.client())[0].start("sleep 600000").await;

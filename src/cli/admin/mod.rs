@@ -6,6 +6,7 @@ mod client;
 mod filter;
 mod output;
 mod purge;
+mod schedules;
 mod show;
 mod steps;
 mod tasks;
@@ -58,6 +59,13 @@ pub(super) enum Command {
         #[command(flatten)]
         options: Options,
     },
+    /// List, run, pause and resume schedules
+    Schedules {
+        #[command(subcommand)]
+        command: schedules::Command,
+        #[command(flatten)]
+        options: Options,
+    },
     /// List, pause and resume agents
     Agents {
         #[command(subcommand)]
@@ -84,6 +92,7 @@ pub(super) fn run(command: Command) -> Result<(), BoxError> {
     | Command::Usage { options, .. }
     | Command::Purge { options, .. }
     | Command::Webhooks { options, .. }
+    | Command::Schedules { options, .. }
     | Command::Agents { options, .. }) = &command;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let client = runtime.block_on(async { Client::new(options.admin.as_deref()) })?;
@@ -94,6 +103,7 @@ pub(super) fn run(command: Command) -> Result<(), BoxError> {
             Command::Usage { command, .. } => command.run(&client, json).await,
             Command::Purge { command, .. } => command.run(&client, json).await,
             Command::Webhooks { command, .. } => command.run(&client, json).await,
+            Command::Schedules { command, .. } => command.run(&client, json).await,
             Command::Agents { command, .. } => command.run(&client, json).await,
         }
     });

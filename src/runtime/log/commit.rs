@@ -66,6 +66,7 @@ impl InFlight {
             memory: pending.memory.map(|json| memory.with_checksum(&json)),
             dedupe_key: pending.dedupe_key,
             freed_key: pending.freed_key,
+            tick: pending.tick,
             webhook: pending.webhook,
             wait: pending.wait,
             steps: pending.steps.into_values().collect(),

@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::TaskWriter;
 use crate::runtime::queue::Place;
 use crate::store::{AdoptedChild, ChildLink, DedupeKey, StepRow, UsageRow, Webhook};
-use crate::task::{Event, StopReason, TurnRequest, WaitChange};
+use crate::task::{Event, StopReason, Tick, TurnRequest, WaitChange};
 
 /// What the next commit stores beside the head.
 #[derive(Default)]
@@ -19,6 +19,7 @@ pub(super) struct Pending {
     pub(super) memory: Option<Vec<u8>>,
     pub(super) dedupe_key: Option<DedupeKey>,
     pub(super) freed_key: Option<Vec<u8>>,
+    pub(super) tick: Option<Box<Tick>>,
     pub(super) webhook: Option<Webhook>,
     pub(super) wait: Option<WaitChange>,
     pub(super) steps: BTreeMap<u32, StepRow>,

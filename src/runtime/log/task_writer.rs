@@ -212,6 +212,7 @@ impl TaskWriter {
                         after: at.seq,
                         stamp: request.received,
                     });
+                    pending.tick.clone_from(&request.tick);
                     pending.request = Some(request);
                 }
                 Effect::ForgetMessage(request) => {

@@ -117,6 +117,7 @@ impl Plan {
         plan.request.parent = parent.map(Box::new);
         plan.request.retried_task_ids = retried_task_ids;
         plan.request.dedupe_key = None;
+        plan.request.tick = None;
         plan.request.webhook = None;
         Ok(Some(plan))
     }

@@ -20,7 +20,7 @@ const BYTES_PER_SECOND: usize = 2 << 20;
 type Push = fn(&mut RowArray, &Write) -> StoreResult<()>;
 
 /// The arguments that the writes fill, each with its row type.
-const ARGUMENTS: [(&str, &str, Push); 13] = [
+const ARGUMENTS: [(&str, &str, Push); 14] = [
     ("writes", "a2ad_write", push_head),
     ("events", "a2ad_events", push_events),
     ("notes", "a2ad_notes", push_notes),
@@ -28,6 +28,7 @@ const ARGUMENTS: [(&str, &str, Push); 13] = [
     ("usage", "a2ad_usage", push_usage),
     ("dedupe_keys", "a2ad_dedupe_keys", push_dedupe_key),
     ("freed_keys", "a2ad_task_bytes", push_freed_key),
+    ("ticks", "a2ad_tick", push_tick),
     ("memories", "a2ad_task_bytes", push_memory),
     ("links", "a2ad_new_link", push_links),
     ("adoptions", "a2ad_adoption", push_adoptions),
@@ -143,6 +144,11 @@ fn push_dedupe_key(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
 fn push_freed_key(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
     let Some(key) = &write.freed_key else { return Ok(()) };
     rows.push(&[&write.head.id, key])
+}
+
+fn push_tick(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    let Some(tick) = &write.tick else { return Ok(()) };
+    rows.push(&[&write.head.id, &&*tick.schedule, &tick.version, &tick.time, &tick.position])
 }
 
 fn push_memory(rows: &mut RowArray, write: &Write) -> StoreResult<()> {

@@ -19,6 +19,8 @@ mod primary;
 mod read;
 mod replicas;
 mod rows;
+#[cfg(feature = "schedules")]
+mod schedules;
 mod status;
 mod steps;
 
@@ -96,6 +98,11 @@ impl Store for Postgres {
     }
 
     fn status(&self) -> &dyn StatusStore {
+        self
+    }
+
+    #[cfg(feature = "schedules")]
+    fn schedules(&self) -> &dyn ScheduleStore {
         self
     }
 

@@ -18,6 +18,8 @@ mod operator;
 mod packing;
 mod read;
 mod room;
+#[cfg(feature = "schedules")]
+mod schedules;
 #[cfg(feature = "admin")]
 mod search;
 mod sql;
@@ -131,6 +133,11 @@ impl Store for Sqlite {
     }
 
     fn status(&self) -> &dyn StatusStore {
+        self
+    }
+
+    #[cfg(feature = "schedules")]
+    fn schedules(&self) -> &dyn ScheduleStore {
         self
     }
 

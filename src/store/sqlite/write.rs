@@ -116,6 +116,13 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
     {
         return Ok(false);
     }
+    if let Some(tick) = &write.tick
+        && !db
+            .prepare_cached("SELECT 1 FROM schedules WHERE name = ?1 AND version = ?2")?
+            .exists(params![tick.schedule, tick.version])?
+    {
+        return Ok(false);
+    }
     if let Some(webhook) = &write.webhook
         && !read::webhook_fits(db, &webhook.key)?
     {
@@ -201,6 +208,10 @@ fn put_rest(db: &Connection, write: &Write, rows: &[Row]) -> Result<()> {
         let Head { scope, context_id, at, .. } = &write.head;
         let sql = "INSERT OR REPLACE INTO memories (context, scope, founder, stamp, body) VALUES (?1, ?2, ?3, ?4, ?5)";
         run(db, sql, params![context_id, scope, founder(context_id), at.stamp, body])?;
+    }
+    if let Some(tick) = &write.tick {
+        let sql = "UPDATE schedules SET version = version + 1, position = ?2, last_tick = ?3, last_task = ?4 WHERE name = ?1";
+        run(db, sql, params![tick.schedule, tick.position, tick.time, task])?;
     }
     if let Some(key) = &write.freed_key {
         run(db, "DELETE FROM dedupe_keys WHERE key = ?1 AND task = ?2", params![key, task])?;

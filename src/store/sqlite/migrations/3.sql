@@ -219,10 +219,13 @@ CREATE TABLE approvers (
 
 CREATE INDEX approvers_by_task ON approvers (task);
 
--- The last tick of each schedule. Its task is named by its id, since that task may have been removed.
+-- How far each schedule has come, in seconds. Its last task is named by its id, since that task may have been removed.
 CREATE TABLE schedules (
     name      TEXT PRIMARY KEY,
-    is_paused INTEGER NOT NULL DEFAULT false,
+    version   INTEGER NOT NULL,
+    timing    TEXT NOT NULL,
+    is_paused INTEGER NOT NULL,
+    position  INTEGER NOT NULL,
     last_tick INTEGER,
     last_task BLOB
 ) STRICT, WITHOUT ROWID;

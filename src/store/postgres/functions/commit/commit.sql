@@ -1,6 +1,6 @@
 -- Commits a whole batch, and returns the tasks whose writes lost a race.
 --
--- Every statement that waits for locks takes them in one order: tasks, dedupe keys, counts, memories,
+-- Every statement that waits for locks takes them in one order: tasks, schedules, dedupe keys, counts, memories,
 -- waits, links and webhooks, each sorted by its key. A task's lock covers its turn, events, notes, steps and usage.
 CREATE OR REPLACE FUNCTION a2ad_commit(
     me bigint,
@@ -14,6 +14,7 @@ CREATE OR REPLACE FUNCTION a2ad_commit(
     usage a2ad_usage[] DEFAULT '{}',
     dedupe_keys a2ad_dedupe_keys[] DEFAULT '{}',
     freed_keys a2ad_task_bytes[] DEFAULT '{}',
+    ticks a2ad_tick[] DEFAULT '{}',
     memories a2ad_task_bytes[] DEFAULT '{}',
     links a2ad_new_link[] DEFAULT '{}',
     adoptions a2ad_adoption[] DEFAULT '{}',
@@ -41,6 +42,7 @@ BEGIN
         ORDER BY id FOR UPDATE;
     END IF;
     SELECT * INTO skipped, repeated FROM a2ad_settle_races(
+        ticks => ticks,
         writes => writes, dedupe_keys => dedupe_keys, links => links, webhooks => webhooks, webhook_limit => webhook_limit);
     IF skipped <> '{}' THEN
         writes := ARRAY (SELECT w FROM unnest(writes) w WHERE id NOT IN (SELECT unnest(skipped)));
@@ -57,6 +59,12 @@ BEGIN
         webhooks := ARRAY (SELECT h FROM unnest(webhooks) h WHERE task NOT IN (SELECT unnest(skipped)));
     END IF;
 
+    IF ticks <> '{}' THEN
+        UPDATE a2ad_schedules s SET version = s.version + 1, position = t.new_position, last_tick = t.tick, last_task = t.task
+        FROM unnest(ticks) t
+        WHERE s.name = t.schedule AND s.name = ANY (ARRAY (SELECT schedule FROM unnest(ticks)))
+          AND t.task NOT IN (SELECT unnest(skipped));
+    END IF;
     IF freed_keys <> '{}' THEN
         DELETE FROM a2ad_dedupe_keys WHERE key = ANY (ARRAY (
             SELECT key FROM a2ad_dedupe_keys

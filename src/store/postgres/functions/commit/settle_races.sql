@@ -3,6 +3,7 @@
 --
 -- Locking a row is a write, so a retry that stores nothing still waits for a synchronous standby.
 CREATE OR REPLACE FUNCTION a2ad_settle_races(
+    ticks a2ad_tick[],
     writes a2ad_write[], dedupe_keys a2ad_dedupe_keys[], links a2ad_new_link[],
     webhooks a2ad_webhooks[], webhook_limit bigint,
     OUT skipped uuid[], OUT repeated uuid[]
@@ -19,6 +20,17 @@ AS $$ BEGIN
     IF webhooks <> '{}' THEN
         skipped := skipped || ARRAY (
             SELECT task FROM unnest(webhooks) WHERE NOT a2ad_webhook_fits(of_task => task, webhook => id, most => webhook_limit));
+    END IF;
+    IF ticks <> '{}' THEN
+        -- Of a batch's ticks that have their schedule's version, one wins for each schedule.
+        WITH stored AS MATERIALIZED (
+            SELECT name, version FROM a2ad_schedules
+            WHERE name = ANY (ARRAY (SELECT schedule FROM unnest(ticks))) ORDER BY name FOR UPDATE
+        ), granted AS (
+            SELECT DISTINCT ON (t.schedule) t.task
+            FROM unnest(ticks) t JOIN stored ON (stored.name, stored.version) = (t.schedule, t.version)
+        )
+        SELECT skipped || ARRAY (SELECT task FROM unnest(ticks) EXCEPT SELECT task FROM granted) INTO skipped;
     END IF;
     IF dedupe_keys <> '{}' THEN
         WITH wanted AS (

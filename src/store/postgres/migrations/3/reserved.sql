@@ -29,14 +29,6 @@ CREATE TABLE a2ad_approvers (
 
 CREATE INDEX a2ad_approvers_by_task ON a2ad_approvers (task);
 
--- How far each schedule has come.
-CREATE TABLE a2ad_schedules (
-    name      text COLLATE "C" PRIMARY KEY,
-    is_paused boolean NOT NULL DEFAULT false,
-    last_tick bigint,
-    last_task uuid
-);
-
 -- Writes that hold only chunks, in the order of their commits.
 CREATE TABLE a2ad_journal (
     position bigint PRIMARY KEY,
