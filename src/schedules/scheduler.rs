@@ -97,9 +97,11 @@ impl Scheduler {
 /// Makes a removed schedule start from now if it comes back. Its row stays, since other replicas may
 /// still have the schedule.
 async fn mark_removed(store: &dyn ScheduleStore, kept: &BTreeSet<String>) -> StoreResult<()> {
-    for row in store.all().await? {
-        if !row.timing.is_empty() && !kept.contains(&row.name) {
-            store.put(ScheduleRow { timing: String::new(), ..row }).await?;
+    for mut row in store.all().await?.into_iter().filter(|it| !kept.contains(&it.name)) {
+        while !row.timing.is_empty()
+            && !store.put(ScheduleRow { timing: String::new(), ..row.clone() }).await?
+        {
+            row = store.get(&row.name).await?.unwrap_or_default();
         }
     }
     Ok(())

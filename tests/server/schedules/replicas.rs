@@ -3,7 +3,7 @@
 use super::*;
 
 fn racing(store: &str, message: &str) -> Setup {
-    let flags = ["--store", store, "--dedupe=false", "--dedupe-window", "1ms", "--lease", "2s"];
+    let flags = ["--store", store, "--dedupe=false", "--lease", "2s"];
     setup(&(every_second(message) + "overlap = 'parallel'")).args(&flags)
 }
 
