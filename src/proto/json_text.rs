@@ -82,6 +82,11 @@ impl JsonText {
         &self.text
     }
 
+    /// The same text, without any tree that was parsed from it.
+    pub(crate) fn copy(&self) -> Self {
+        Self { text: self.text.clone(), value: OnceLock::new() }
+    }
+
     pub(crate) fn value(&self) -> &Json {
         self.value.get_or_init(|| self.to_value().into())
     }

@@ -15,6 +15,7 @@ use super::api::Ending;
 use super::children::Children;
 use super::clock::clock_after;
 use super::driver::TurnDriver;
+use super::memory::TurnMemory;
 use super::steps::Steps;
 use super::{
     Incoming, Outcome, QuotaPermit, Read, Refused, Staged, StepError, Stopped, Turn, clock,
@@ -60,6 +61,7 @@ pub(super) struct Attempt {
     pub(super) new_children: AtomicI64,
     /// The agent has read its conversation's memory, and has not replaced it.
     pub(super) only_reads_memory: AtomicBool,
+    pub(super) memory: TurnMemory,
     /// The memory of the last result that the agent looked up. Nobody knows when it drops one.
     looked_up: parking_lot::Mutex<Option<Reservation>>,
     /// Most turns need none, so these are made on first use.
@@ -120,6 +122,7 @@ impl Attempt {
             waits: prior.waits,
             new_children: 0.into(),
             only_reads_memory: false.into(),
+            memory: TurnMemory::new(),
             looked_up: None.into(),
             allowances: OnceLock::new(),
         });
@@ -131,6 +134,7 @@ impl Attempt {
             unfinished_files: Default::default(),
         };
         attempt.run_agent(Turn(incoming), quota).instrument(span).await;
+        attempt.finish_saving().await;
         if attempt.only_reads_memory.load(Ordering::Relaxed)
             && !attempt.turn.writer.read(|it| it.progress.has_task())
         {
@@ -151,7 +155,7 @@ impl Attempt {
         }
     }
 
-    async fn run_agent(&self, input: Turn, quota: QuotaPermit) {
+    async fn run_agent(self: &Arc<Self>, input: Turn, quota: QuotaPermit) {
         let TurnDriver { agent: served, writer, stop } = &self.turn;
         let mut agent = pin!(maybe_done(catch_panic(served.code.run(input))));
         // An agent that never waits has queued its whole task after one poll.
@@ -181,6 +185,7 @@ impl Attempt {
         if !finished && timeout(GRACE, agent.as_mut()).await.is_err() {
             tracing::warn!("dropping an agent that did not stop");
         }
+        self.finish_saving().await;
         let cause = match agent.take_output() {
             None => return,
             Some(Ok(Ok(Outcome(Ending::Unavailable(reason))))) => {
@@ -192,8 +197,8 @@ impl Attempt {
                 let _ = self.write(Input::Refuse { refusal, then, question }, Staged::default());
                 return;
             }
-            Some(Ok(Ok(Outcome(Ending::Park { wait, checkpoint, memory })))) => {
-                return self.park(wait, Staged { checkpoint, memory, ..Staged::default() });
+            Some(Ok(Ok(Outcome(Ending::Park { wait, checkpoint })))) => {
+                return self.park(wait, Staged { checkpoint, ..Staged::default() });
             }
             Some(Ok(Ok(_))) if stop.reason().is_some() => return tracing::debug!("the turn ended"),
             Some(Ok(Ok(_))) => "it returned without ending its turn".to_owned(),
@@ -211,14 +216,24 @@ impl Attempt {
     }
 
     /// Applies an input from the agent. If that breaks a rule or a limit, the task fails.
-    pub(super) fn write(&self, input: Input, mut staged: Staged) -> Result<(), Stopped> {
+    pub(super) fn write(&self, input: Input, staged: Staged) -> Result<(), Stopped> {
+        self.write_by(input, staged, |input, staged| self.turn.write(input, staged))
+    }
+
+    /// As [`write`](Self::write), with another way to give the input to the task's writer.
+    pub(super) fn write_by(
+        &self,
+        input: Input,
+        mut staged: Staged,
+        apply: impl FnOnce(Input, Staged) -> Result<(), Refused>,
+    ) -> Result<(), Stopped> {
         // The checkpoint of an agent that rejoins only names work elsewhere, which a rerun would repeat.
         staged.is_resumable |= staged.checkpoint.is_some() && !self.turn.agent.code.rejoins();
         if let Some(checkpoint) = &staged.checkpoint {
             self.checkpoint_mark.store(checkpoint_mark(Some(checkpoint)), Ordering::Relaxed);
         }
         let checked = self.check(&input, &staged).map_err(Refused::Invalid);
-        match checked.and_then(|()| self.turn.write(input, staged)) {
+        match checked.and_then(|()| apply(input, staged)) {
             Ok(()) => Ok(()),
             Err(Refused::NotAllowed) => Err(self.stopped()),
             Err(Refused::Invalid(error)) => Err(self.refuse("output", error)),
@@ -272,7 +287,7 @@ impl Attempt {
         if is_running { Ok(()) } else { Err(self.stopped()) }
     }
 
-    fn park(&self, wait: Wait, staged: Staged) {
+    fn park(self: &Arc<Self>, wait: Wait, staged: Staged) {
         let wakes = self.request.wakes;
         if wakes >= 1024 && wakes.is_power_of_two() && wait.time.is_none() {
             tracing::warn!(
@@ -287,8 +302,7 @@ impl Attempt {
         let last_wait = Some(LastWait::new(awaited, clock()).into());
         let request = TurnRequest { wait: last_wait, ..self.request.for_wake() }.into();
         let has_steps = self.steps.get().is_some_and(|steps| steps.has_calls());
-        // A turn that was stopped already has its ending.
-        let _ = self.write(Input::Park { request, wait, has_steps }, staged);
+        self.end(Input::Park { request, wait, has_steps }, staged);
     }
 
     fn check(&self, input: &Input, staged: &Staged) -> Result<()> {
@@ -301,17 +315,14 @@ impl Attempt {
         if size > limit {
             return Err(Error::too_large("request", limit));
         }
-        for (name, json) in [("checkpoint", &staged.checkpoint), ("memory", &staged.memory)] {
-            match json {
-                Some(json) if json.len() > limit => return Err(Error::too_large("request", limit)),
-                // What cannot be read back must not be stored.
-                Some(json) if !JsonText::is_readable(json) => {
-                    return Err(Error::invalid(name, "is nested beyond the limit of 127 levels"));
-                }
-                _ => {}
+        match &staged.checkpoint {
+            Some(json) if json.len() > limit => Err(Error::too_large("request", limit)),
+            // What cannot be read back must not be stored.
+            Some(json) if !JsonText::is_readable(json) => {
+                Err(Error::invalid("checkpoint", "is nested beyond the limit of 127 levels"))
             }
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     async fn decline(&self, reason: String) {

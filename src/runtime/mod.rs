@@ -14,6 +14,7 @@ mod intake;
 mod lease;
 mod limits;
 mod log;
+mod memory;
 mod queue;
 mod quota;
 mod replica;

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use prost::Message as _;
 use uuid::Uuid;
 
+use super::memory::SavedMemory;
 use super::retry::EarlierChildren;
 use crate::error::{BoxError, SetupError};
 use crate::proto::TaskState;
@@ -140,13 +141,14 @@ impl Verification {
     /// Returns false once there are no more.
     async fn check_next_memories(&mut self, inspector: &mut dyn Inspector) -> StoreResult<bool> {
         let memories = inspector.next_memories().await?;
-        for (scope, context, body) in &memories {
-            if let Err(cause) = check_json(Subject::Memory(scope, context), body) {
+        let has_any = !memories.is_empty();
+        for (scope, context, stored) in memories {
+            if let Err(cause) = SavedMemory::decode(Subject::Memory(&scope, &context), stored) {
                 self.damage
                     .push(format!("context {context:?}: its memory cannot be read: {cause}"));
             }
         }
-        Ok(!memories.is_empty())
+        Ok(has_any)
     }
 
     fn report(&mut self, task: Uuid, reason: String) {

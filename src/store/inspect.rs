@@ -3,7 +3,7 @@
 use tonic::async_trait;
 use uuid::Uuid;
 
-use super::{Head, Note, Scope, Store, StoreResult};
+use super::{Head, Note, Scope, Store, StoreResult, StoredMemory};
 
 /// How many heads or memories one call returns.
 pub(super) const INSPECTED_AT_ONCE: i64 = 200;
@@ -44,5 +44,5 @@ pub(crate) trait Inspector: Send + Sync {
     async fn bodies(&self, first: Uuid, last: Uuid) -> StoreResult<Vec<(Uuid, BodyKind, Vec<u8>)>>;
 
     /// The next memories, each with its scope and context.
-    async fn next_memories(&mut self) -> StoreResult<Vec<(Scope, String, Vec<u8>)>>;
+    async fn next_memories(&mut self) -> StoreResult<Vec<(Scope, String, StoredMemory)>>;
 }

@@ -7,6 +7,7 @@ mod health;
 mod inspect;
 mod limits;
 mod links;
+mod memory;
 mod operator;
 #[cfg(feature = "postgres")]
 mod postgres;
@@ -33,6 +34,7 @@ pub(crate) use health::StoreHealth;
 pub(crate) use inspect::*;
 pub(crate) use limits::*;
 pub(crate) use links::*;
+pub(crate) use memory::*;
 pub(crate) use operator::*;
 pub(crate) use records::*;
 pub(crate) use steps::*;
@@ -124,7 +126,7 @@ pub(crate) trait Store: Send + Sync {
     async fn step_body(&self, task: Uuid, number: u32) -> StoreResult<Option<Vec<u8>>>;
 
     /// What an agent has remembered of one caller's conversation.
-    async fn memory(&self, scope: &Scope, context_id: &str) -> StoreResult<Option<Vec<u8>>>;
+    async fn memory(&self, scope: &Scope, context_id: &str) -> StoreResult<Option<StoredMemory>>;
 
     /// Records that a memory is in use: a stamp from before `used` is moved to its end.
     async fn touch_memory(

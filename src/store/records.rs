@@ -118,8 +118,7 @@ pub(crate) struct Write {
     /// unless a retry may need it: the task has steps, or has ended without success.
     pub(crate) request: Option<Vec<u8>>,
     pub(crate) checkpoint: Option<Vec<u8>>,
-    /// Replaces the memory of the task's scope and context.
-    pub(crate) memory: Option<Vec<u8>>,
+    pub(crate) memory: Option<super::MemoryWrite>,
     pub(crate) dedupe_key: Option<DedupeKey>,
     /// A dedupe key that is removed, if it names this task.
     pub(crate) freed_key: Option<Vec<u8>>,

@@ -19,6 +19,7 @@ const CAUSE_BYTES: usize = 16 << 10;
 
 /// Something that is to happen to a task. Its content has passed [`super::check`].
 /// What is large is boxed, since a change is moved many times on its way to the log.
+#[derive(Clone)]
 pub(crate) enum Change {
     /// The message of this first request becomes a submitted task.
     Create(Arc<TurnRequest>),
@@ -36,7 +37,7 @@ pub(crate) enum Change {
     RemoveArtifact(String),
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Status {
     pub(crate) state: TaskState,
     pub(crate) message: Option<Box<Message>>,
@@ -113,6 +114,7 @@ impl Position {
 }
 
 /// All that must be known of a task to append to it.
+#[derive(Clone)]
 pub(crate) struct Progress {
     pub(crate) task_id: String,
     pub(crate) context_id: String,

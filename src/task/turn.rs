@@ -47,6 +47,7 @@ pub(crate) struct TurnRecord {
 }
 
 /// Something that happens to a turn.
+#[derive(Clone)]
 pub(crate) enum Input {
     /// A client or a parent sends a first message or an answer, having seen the task up to event `after`.
     Message { request: Arc<TurnRequest>, after: i64, has_slot: bool },

@@ -2,6 +2,7 @@
 
 mod access;
 mod agents;
+mod memories;
 mod purges;
 mod reruns;
 mod retries;

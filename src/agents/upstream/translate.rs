@@ -94,7 +94,10 @@ pub(super) async fn known_context(
 
 pub(super) fn remember_context(turn: &Incoming, remote_context_id: &str) {
     if !remote_context_id.is_empty() {
-        turn.remember(Map::from_iter([(REMOTE_CONTEXT.into(), remote_context_id.into())]));
+        turn.remember_unless_changed(Map::from_iter([(
+            REMOTE_CONTEXT.into(),
+            remote_context_id.into(),
+        )]));
     }
 }
 

@@ -96,7 +96,6 @@ pub(in crate::runtime) enum Ending {
     Park {
         wait: Wait,
         checkpoint: Option<Vec<u8>>,
-        memory: Option<Vec<u8>>,
     },
 }
 

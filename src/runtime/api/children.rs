@@ -81,8 +81,8 @@ impl TaskHandle {
     /// Ends the turn, and parks the task. It stays working for its clients, and holds no slot or memory.
     /// When the wait is over, a new turn runs with the same message and the task's checkpoint.
     pub fn wait(self, wait: Wait) -> Outcome {
-        let Staged { checkpoint, memory, .. } = self.0.staged.into_inner();
-        Outcome(Ending::Park { wait, checkpoint, memory })
+        let Staged { checkpoint, .. } = self.0.staged.into_inner();
+        Outcome(Ending::Park { wait, checkpoint })
     }
 }
 

@@ -166,8 +166,7 @@ impl Incoming {
     }
 
     pub(super) fn end(self, input: Input) -> Outcome {
-        // A turn that was stopped already has its ending.
-        let _ = self.attempt.write(input, self.staged.into_inner());
+        self.attempt.end(input, self.staged.into_inner());
         Outcome(Ending::Written)
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::{fmt, io};
 
 use parking_lot::Mutex;
@@ -14,7 +13,6 @@ use crate::error::{BoxError, Error};
 use crate::proto::{JsonText, Message, Struct, Task};
 use crate::runtime::attempt::{Attempt, PriorState};
 use crate::runtime::{LogReader, Staged, TaskWriter};
-use crate::store::is_named_after;
 
 /// The message of a turn and all around it. [`Turn`](super::Turn) and
 /// [`TaskHandle`](super::TaskHandle) both give access to it.
@@ -116,7 +114,7 @@ impl Incoming {
     }
 
     /// What earlier turns have [remembered](Self::remember) of this conversation. Each agent has one
-    /// memory for each caller and context. Clients never see it.
+    /// memory for each caller and context. Clients never see it. Every read in one turn gives the same.
     pub async fn memory(&self) -> Result<Map<String, Json>, BoxError> {
         let Some(memory) = self.memory_text().await? else { return Ok(Map::new()) };
         match Box::pin(self.reader().parse(memory, &self.attempt.allowances().memory)).await? {
@@ -127,27 +125,15 @@ impl Incoming {
 
     /// As [`memory`](Self::memory), but as it was written. It is `None` if there is none.
     pub async fn memory_text(&self) -> Result<Option<JsonText>, Stopped> {
-        let turn = &self.attempt.turn;
-        let context = self.context_id();
-        // A context that this very message has begun has no past.
-        if self.task().is_none() && is_named_after(context, turn.writer.id) {
-            return Ok(None);
-        }
-        let allowance = &self.attempt.allowances().memory;
-        let stored = || self.reader().memory(&turn.writer.scope, context);
-        let read = turn.retry_or_fail(|| self.reader().private_json(allowance, stored));
-        let memory = tokio::select! {
-            biased;
-            memory = Box::pin(read) => memory,
-            () = turn.stop.stopped() => None,
-        };
-        let memory = memory.ok_or_else(|| Stopped::by(&turn.stop))?;
-        self.attempt.only_reads_memory.store(memory.is_some(), Ordering::Relaxed);
-        Ok(memory)
+        let given = self.attempt.given_memory().await.ok_or_else(|| self.attempt.stopped())?;
+        Ok(given.text().map(JsonText::copy))
     }
 
-    /// Replaces the conversation's memory when the agent ends this turn, in the same commit. A turn
-    /// that is stopped or cut short saves nothing. Of turns that run at once, the last to end wins.
+    /// Saves the conversation's memory when the agent ends this turn, in the same commit. A turn that is
+    /// stopped or cut short saves nothing.
+    ///
+    /// What differs from the [memory](Self::memory) that this turn was given is merged with what other turns
+    /// have saved since. If it cannot be, the task fails. A turn that has not read the memory is given it now.
     pub fn remember(&self, memory: Map<String, Json>) {
         self.remember_text(Json::Object(memory).into());
     }
@@ -159,8 +145,14 @@ impl Incoming {
             self.attempt.refuse("output", Error::invalid("memory", "must be an object"));
             return;
         }
-        self.attempt.only_reads_memory.store(false, Ordering::Relaxed);
-        self.staged.lock().memory = Some(String::from(memory).into_bytes());
+        self.attempt.remember(memory.into());
+    }
+
+    /// As [`remember`](Self::remember), for a memory that may give way to another turn's.
+    #[cfg(feature = "upstream")]
+    pub(crate) fn remember_unless_changed(&self, memory: Map<String, Json>) {
+        self.attempt.memory.is_dispensable.store(true, std::sync::atomic::Ordering::Relaxed);
+        self.remember(memory);
     }
 
     /// The `traceparent` and `tracestate` headers that carry the trace on, if there is one.

@@ -58,12 +58,11 @@ impl InFlight {
         let run = Run { first, events: pending.events };
         let note = |note, content: Vec<u8>| Subject::Note(head.id, note).with_checksum(&content);
         let request = pending.request.filter(|_| head.turn.is_some() || head.has_ended_badly());
-        let memory = Subject::Memory(&head.scope, &head.context_id);
         let write = Write {
             rows: log_rows(head.id, &run, pending.bytes),
             request: request.map(|it| note(Note::TurnRequest, it.encode_to_vec())),
             checkpoint: pending.checkpoint.map(|json| note(Note::Checkpoint, json)),
-            memory: pending.memory.map(|json| memory.with_checksum(&json)),
+            memory: pending.memory,
             dedupe_key: pending.dedupe_key,
             freed_key: pending.freed_key,
             webhook: pending.webhook,
@@ -227,7 +226,9 @@ impl CommitLoop {
         let in_flight = in_flight.into_iter().flat_map(InFlight::with_children);
         for (write, mut in_flight) in writes.zip(in_flight) {
             if lost.contains(&write.head.id) {
-                losers.push((write.head.id, in_flight));
+                if in_flight.writer.take_if(|it| it.withdraw_proposal()).is_none() {
+                    losers.push((write.head.id, in_flight));
+                }
                 continue;
             }
             if let Some(webhook) = &write.webhook {

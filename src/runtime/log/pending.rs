@@ -6,8 +6,9 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::TaskWriter;
+use super::task_writer::Proposal;
 use crate::runtime::queue::Place;
-use crate::store::{AdoptedChild, ChildLink, DedupeKey, StepRow, UsageRow, Webhook};
+use crate::store::{AdoptedChild, ChildLink, DedupeKey, MemoryWrite, StepRow, UsageRow, Webhook};
 use crate::task::{Event, StopReason, TurnRequest, WaitChange};
 
 /// What the next commit stores beside the head.
@@ -16,7 +17,8 @@ pub(super) struct Pending {
     pub(super) events: Vec<Event>,
     pub(super) request: Option<Arc<TurnRequest>>,
     pub(super) checkpoint: Option<Vec<u8>>,
-    pub(super) memory: Option<Vec<u8>>,
+    pub(super) memory: Option<MemoryWrite>,
+    pub(super) proposal: Option<Proposal>,
     pub(super) dedupe_key: Option<DedupeKey>,
     pub(super) freed_key: Option<Vec<u8>>,
     pub(super) webhook: Option<Webhook>,
@@ -42,7 +44,7 @@ impl Pending {
 #[derive(Default)]
 pub(crate) struct Staged {
     pub(crate) checkpoint: Option<Vec<u8>>,
-    pub(crate) memory: Option<Vec<u8>>,
+    pub(crate) memory: Option<MemoryWrite>,
     pub(crate) child: Option<Box<NewChild>>,
     pub(crate) adopted: Option<Box<AdoptedChild>>,
     pub(crate) step: Option<Box<StagedStep>>,
@@ -50,6 +52,15 @@ pub(crate) struct Staged {
     pub(crate) is_resumable: bool,
     /// A message's place in the queue, which is given back if the write is lost.
     pub(in crate::runtime) place: Option<Place>,
+}
+
+impl Staged {
+    /// What an agent can stage for the end of its turn, which may have to be proposed several times.
+    pub(crate) fn copy_of_ending(&self) -> Self {
+        let Self { checkpoint, is_resumable, memory: _, child: _, adopted: _, step: _, place: _ } =
+            self;
+        Self { checkpoint: checkpoint.clone(), is_resumable: *is_resumable, ..Self::default() }
+    }
 }
 
 /// A change to a step, with any usage that it adds.

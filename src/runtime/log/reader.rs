@@ -144,11 +144,6 @@ impl LogReader {
         stored.map(|body| decode_json(Subject::Note(task, Note::Checkpoint), &body)).transpose()
     }
 
-    pub(crate) async fn memory(&self, scope: &Scope, context_id: &str) -> Result<Option<JsonText>> {
-        let stored = self.store.memory(scope, context_id).await?;
-        stored.map(|body| decode_json(Subject::Memory(scope, context_id), &body)).transpose()
-    }
-
     /// The request of the task's current turn, and the reservation for it. If there is no room for it,
     /// this waits for that without holding the request.
     pub(crate) async fn request(

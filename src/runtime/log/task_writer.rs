@@ -1,5 +1,7 @@
 //! One task's writer. It applies inputs to the turn's state, and queues the effects for a commit.
 
+mod proposal;
+
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -7,6 +9,7 @@ use prost::Message as _;
 use tokio::sync::Notify;
 use uuid::Uuid;
 
+pub(super) use self::proposal::Proposal;
 use super::commit_queue::SMALL_WRITE;
 use super::pending::Pending;
 use super::{Staged, StopSignal};
@@ -47,6 +50,8 @@ pub(crate) struct PendingTask {
     /// The head that the next commit replaces. It is `None` until the task is first stored.
     base: Option<Base>,
     pending: Option<Pending>,
+    /// The proposal that is being committed.
+    proposal: Option<Proposal>,
     /// How many bytes of `pending` the queue has counted.
     counted_bytes: usize,
     last_write: WriteId,
@@ -107,6 +112,7 @@ impl TaskWriter {
             due,
             base,
             pending: None,
+            proposal: None,
             counted_bytes: 0,
             last_write: WriteId(0),
             last_committed: WriteId(0),
@@ -146,7 +152,7 @@ impl TaskWriter {
             task.write(checkpoint.len()).checkpoint.replace(checkpoint);
         }
         if let Some(memory) = memory {
-            task.write(memory.len()).memory.replace(memory);
+            task.write(memory.body.len()).memory.replace(memory);
         }
         if let Some(child) = child {
             let writer = child.writer().filter(|writer| self.replica.writer.register(writer));
@@ -357,6 +363,11 @@ impl TaskWriter {
         self.replica.writer.queue.shrink(std::mem::take(&mut task.counted_bytes));
         task.in_queue = false;
         task.is_held_back = false;
+        if let Some(proposal) = pending.proposal.take().filter(|it| it.write == task.last_write) {
+            let (head, base, pending, _) = proposal.draft.take()?;
+            task.proposal = Some(proposal);
+            return Some((head, base, pending, task.last_write));
+        }
         let head = Head {
             id: self.id,
             scope: self.scope.clone(),
@@ -378,6 +389,9 @@ impl TaskWriter {
 
     pub(super) fn confirm(&self, write: WriteId) {
         let mut task = self.task.lock();
+        if let Some(proposal) = task.proposal.take() {
+            self.adopt(&mut task, proposal);
+        }
         task.last_committed = write;
         if !task.turn.is_owned() && task.pending.is_none() {
             self.replica.writer.unregister(self);
@@ -403,6 +417,7 @@ impl TaskWriter {
         self.replica.writer.queue.shrink(std::mem::take(&mut task.counted_bytes));
         task.aborted = true;
         task.pending = None;
+        task.proposal = None;
         self.replica.writer.unregister(self);
         self.replica.request_rescan();
         self.changed.notify_waiters();

@@ -28,7 +28,7 @@ const ARGUMENTS: [(&str, &str, Push); 13] = [
     ("usage", "a2ad_usage", push_usage),
     ("dedupe_keys", "a2ad_dedupe_keys", push_dedupe_key),
     ("freed_keys", "a2ad_task_bytes", push_freed_key),
-    ("memories", "a2ad_task_bytes", push_memory),
+    ("memories", "a2ad_memory_write", push_memory),
     ("links", "a2ad_new_link", push_links),
     ("adoptions", "a2ad_adoption", push_adoptions),
     ("waits", "a2ad_wait_change", push_wait),
@@ -62,7 +62,8 @@ impl Postgres {
 }
 
 fn body_bytes(write: &Write) -> usize {
-    let notes = write.request.iter().chain(&write.checkpoint).chain(&write.memory);
+    let memory = write.memory.as_ref().map(|it| &it.body);
+    let notes = write.request.iter().chain(&write.checkpoint).chain(memory);
     let bodies = write.rows.iter().map(|row| &row.body).chain(notes).map(Vec::len);
     bodies.chain(write.steps.iter().map(StepRow::size)).sum()
 }
@@ -147,7 +148,18 @@ fn push_freed_key(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
 
 fn push_memory(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
     let Some(memory) = &write.memory else { return Ok(()) };
-    rows.push(&[&write.head.id, memory])
+    let head = &write.head;
+    rows.push(&[
+        &head.id,
+        &&*head.context_id,
+        &&*head.scope.agent,
+        &&*head.scope.caller,
+        &head.at.stamp,
+        &memory.base.map(|base| base.0),
+        &memory.version.0,
+        &memory.number,
+        &memory.body,
+    ])
 }
 
 fn push_links(rows: &mut RowArray, parent: &Write) -> StoreResult<()> {

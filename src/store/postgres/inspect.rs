@@ -7,7 +7,7 @@ use tonic::async_trait;
 use uuid::Uuid;
 
 use super::pool::{Value, column};
-use super::rows::{to_ancestry, to_dedupe_key, to_head};
+use super::rows::{MEMORY, to_ancestry, to_dedupe_key, to_head, to_memory};
 use super::{Address, MIGRATIONS, Postgres, migrate, old_formats};
 use crate::store::*;
 
@@ -138,9 +138,11 @@ impl Inspector for PostgresInspector {
         Ok(column(&rows, |row| (row.get(0), BodyKind::numbered(row.get(1)), row.get(2))))
     }
 
-    async fn next_memories(&mut self) -> StoreResult<Vec<(Scope, String, Vec<u8>)>> {
-        let sql = "SELECT context, agent, caller, body FROM a2ad_memories
-                   WHERE (context, agent, caller) > ($1, $2, $3) ORDER BY 1, 2, 3 LIMIT $4";
+    async fn next_memories(&mut self) -> StoreResult<Vec<(Scope, String, StoredMemory)>> {
+        let sql = &format!(
+            "SELECT context, agent, caller, {MEMORY} FROM a2ad_memories m
+             WHERE (context, agent, caller) > ($1, $2, $3) ORDER BY 1, 2, 3 LIMIT $4"
+        );
         let [context, agent, caller] = self.last_memory.each_ref().map(String::as_str);
         let rows = self.query(sql, &[&context, &agent, &caller, &INSPECTED_AT_ONCE]).await?;
         if let Some(row) = rows.last() {
@@ -148,7 +150,7 @@ impl Inspector for PostgresInspector {
         }
         Ok(column(&rows, |row| {
             let name = |place| row.get::<_, &str>(place).into();
-            (Scope { agent: name(1), caller: name(2) }, row.get(0), row.get(3))
+            (Scope { agent: name(1), caller: name(2) }, row.get(0), to_memory(row))
         }))
     }
 }

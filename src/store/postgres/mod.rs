@@ -160,10 +160,13 @@ impl Store for Postgres {
         Ok(self.calls.query(sql, &[&task, &i64::from(number)]).await?.first().map(|row| row.get(0)))
     }
 
-    async fn memory(&self, scope: &Scope, context_id: &str) -> StoreResult<Option<Vec<u8>>> {
-        let sql = "SELECT body FROM a2ad_memories WHERE (context, agent, caller) = ($1, $2, $3)";
-        let rows = self.calls.query(sql, &[&context_id, &&*scope.agent, &&*scope.caller]).await?;
-        Ok(rows.first().map(|row| row.get(0)))
+    async fn memory(&self, scope: &Scope, context_id: &str) -> StoreResult<Option<StoredMemory>> {
+        let sql = format!(
+            "SELECT {} FROM a2ad_memories m WHERE (context, agent, caller) = ($1, $2, $3)",
+            rows::MEMORY
+        );
+        let rows = self.calls.query(&sql, &[&context_id, &&*scope.agent, &&*scope.caller]).await?;
+        Ok(rows.first().map(rows::to_memory))
     }
 
     async fn touch_memory(

@@ -26,6 +26,8 @@ pub(super) fn tables_as_current(format: i32) -> String {
                     0 AS losses, false AS is_suspect, false AS is_resumable WHERE false),
          a2ad_counts AS (SELECT tenant AS agent, caller, state, n FROM a2ad_counts),
          a2ad_webhooks AS (SELECT task, body FROM a2ad_hooks),
-         a2ad_memories AS ({memories})"
+         a2ad_memories AS (SELECT *, 0::bigint AS version, 0::bigint AS change_count FROM ({memories}) old),
+         a2ad_memory_changes AS (
+             SELECT '' AS context, '' AS agent, '' AS caller, 0 AS number, ''::bytea AS body WHERE false)"
     )
 }

@@ -128,3 +128,17 @@ fn to_awaited(row: &Row) -> Result<Option<Awaited>, Mismatch> {
     check(row, checksum::of_wait(row.get("task"), awaited))?;
     Ok(Some(awaited))
 }
+
+/// The columns of a memory `m`.
+pub(super) const MEMORY: &str = "m.version, m.change_count, m.body, ARRAY (
+    SELECT c.body FROM a2ad_memory_changes c
+    WHERE (c.context, c.agent, c.caller) = (m.context, m.agent, m.caller) ORDER BY c.number) AS changes";
+
+pub(super) fn to_memory(row: &tokio_postgres::Row) -> crate::store::StoredMemory {
+    crate::store::StoredMemory {
+        version: Version(row.get("version")),
+        snapshot: row.get("body"),
+        change_count: row.get("change_count"),
+        changes: row.get("changes"),
+    }
+}

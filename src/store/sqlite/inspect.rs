@@ -129,9 +129,19 @@ impl Inspector for SqliteInspector {
         self.store.read_inline(|db| all(db, sql, [first.as_bytes(), last.as_bytes()], body))
     }
 
-    async fn next_memories(&mut self) -> StoreResult<Vec<(Scope, String, Vec<u8>)>> {
-        let sql = "SELECT rowid, scope, context, body FROM memories WHERE rowid > ?1 ORDER BY rowid LIMIT +?2";
-        let memory = |row: &Row<'_>| Ok((row.get(1)?, row.get(2)?, row.get(3)?));
-        self.store.read_inline(|db| next_rows(db, sql, &mut self.last_memory, memory))
+    async fn next_memories(&mut self) -> StoreResult<Vec<(Scope, String, StoredMemory)>> {
+        let sql =
+            "SELECT rowid, scope, context FROM memories WHERE rowid > ?1 ORDER BY rowid LIMIT +?2";
+        self.store.read_inline(|db| {
+            // The open statement keeps one snapshot of the database for the reads within it.
+            let memory = |row: &Row<'_>| {
+                let scope: Scope = row.get(1)?;
+                let context: String = row.get(2)?;
+                let stored = super::memory::read(db, &scope, &context)?;
+                let lost = || super::sql::damaged("a memory is missing from its index");
+                Ok((scope, context, stored.ok_or_else(lost)?))
+            };
+            next_rows(db, sql, &mut self.last_memory, memory)
+        })
     }
 }

@@ -11,6 +11,7 @@ mod last_page;
 mod limits;
 mod links;
 mod lock;
+mod memory;
 mod migrate;
 mod old_formats;
 #[cfg(feature = "admin")]
@@ -216,10 +217,13 @@ impl Store for Sqlite {
         self.read_in_pool(move |db| steps::body(db, task, number)).await
     }
 
-    async fn memory(&self, scope: &Scope, context_id: &str) -> StoreResult<Option<Vec<u8>>> {
+    async fn memory(&self, scope: &Scope, context_id: &str) -> StoreResult<Option<StoredMemory>> {
         let scope = scope.clone();
         let context_id = context_id.to_owned();
-        self.read_in_pool(move |db| read::memory(db, &scope, &context_id)).await
+        self.read_in_pool(move |db| {
+            memory::read(&*db.unchecked_transaction()?, &scope, &context_id)
+        })
+        .await
     }
 
     async fn touch_memory(

@@ -15,10 +15,12 @@ pub(super) fn show_as_current(db: &Connection, format: i32) -> Result<()> {
              AS SELECT 0, 0, 0, 0, 0, 0, 0 WHERE false;
          CREATE TEMP VIEW links (child) AS SELECT 0 WHERE false;"
     ))?;
-    if format == 1 {
-        db.execute_batch(
-            "CREATE TEMP VIEW memories (rowid, scope, context, body) AS SELECT 0, '', '', x'' WHERE false",
-        )?;
-    }
-    Ok(())
+    let memories = match format {
+        1 => "SELECT 0, '', '', x'', 0, 0 WHERE false",
+        _ => "SELECT rowid, scope, context, body, 0, 0 FROM main.memories",
+    };
+    db.execute_batch(&format!(
+        "CREATE TEMP VIEW memories (rowid, scope, context, body, version, change_count) AS {memories};
+         CREATE TEMP VIEW memory_changes (context, scope, number, body) AS SELECT '', '', 0, x'' WHERE false;"
+    ))
 }

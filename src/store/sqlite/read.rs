@@ -183,12 +183,6 @@ pub(super) fn last_key(db: &Connection) -> Result<i64> {
     db.query_row(sql, [], |row| row.get(0))
 }
 
-pub(super) fn memory(db: &Connection, scope: &Scope, context_id: &str) -> Result<Option<Vec<u8>>> {
-    db.prepare_cached("SELECT body FROM memories WHERE context = ?1 AND scope = ?2")?
-        .query_row(params![context_id, scope], |row| row.get(0))
-        .optional()
-}
-
 pub(super) fn note(db: &Connection, task: Uuid, note: Note) -> Result<Option<Vec<u8>>> {
     db.prepare_cached("SELECT body FROM notes WHERE task = ?1 AND kind = ?2")?
         .query_row(params![task.as_bytes(), note as i32], |row| row.get(0))

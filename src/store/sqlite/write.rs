@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::keys::{founder, key};
 use super::packing::pack;
 use super::sql::{all, comma_separated, run};
-use super::{links, read, steps, turns, waits};
+use super::{links, memory, read, steps, turns, waits};
 use crate::proto::TaskState;
 use crate::store::*;
 
@@ -87,7 +87,8 @@ fn put_task<'a>(
     if let Some(base) = write.base {
         counts.add(&write.head.scope, base.state, -1);
     }
-    let notes = write.request.iter().chain(&write.checkpoint).chain(&write.memory);
+    let memory = write.memory.as_ref().map(|it| &it.body);
+    let notes = write.request.iter().chain(&write.checkpoint).chain(memory);
     Ok(Some(
         step_bytes + rows.iter().map(|row| &row.body).chain(notes).map(Vec::len).sum::<usize>(),
     ))
@@ -118,6 +119,11 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
     }
     if let Some(webhook) = &write.webhook
         && !read::webhook_fits(db, &webhook.key)?
+    {
+        return Ok(false);
+    }
+    if let Some(memory) = &write.memory
+        && !memory::is_current(db, &write.head, memory)?
     {
         return Ok(false);
     }
@@ -197,10 +203,8 @@ fn put_rest(db: &Connection, write: &Write, rows: &[Row]) -> Result<()> {
             params![task, Note::TurnRequest as i32, key(write.head.id)],
         )?;
     }
-    if let Some(body) = &write.memory {
-        let Head { scope, context_id, at, .. } = &write.head;
-        let sql = "INSERT OR REPLACE INTO memories (context, scope, founder, stamp, body) VALUES (?1, ?2, ?3, ?4, ?5)";
-        run(db, sql, params![context_id, scope, founder(context_id), at.stamp, body])?;
+    if let Some(memory) = &write.memory {
+        memory::put(db, &write.head, memory)?;
     }
     if let Some(key) = &write.freed_key {
         run(db, "DELETE FROM dedupe_keys WHERE key = ?1 AND task = ?2", params![key, task])?;

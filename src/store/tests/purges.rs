@@ -11,6 +11,7 @@ on_each_back_end! {
     only_ended_tasks_that_no_parent_needs_are_deleted,
     a_childs_ancestry_can_be_read_while_its_link_lasts,
     a_purge_leaves_no_row_of_its_caller_and_all_of_anothers,
+    a_memorys_changes_go_with_a_snapshot_a_sweep_and_a_purge,
     retention_removes_a_webhooks_failure,
 }
 
@@ -23,7 +24,7 @@ fn task_of(caller: &str, text: &[u8]) -> Write {
         Row { seq: 2, only_chunks: true, body: text.into() },
     ];
     write.checkpoint = Some(text.into());
-    write.memory = Some(text.into());
+    write.memory = Some(MemoryWrite::snapshot(None, text.into()));
     write.webhook = Some(Webhook { body: text.into(), ..webhook(write.head.id, "a", 0, None) });
     let key = write.head.id.to_string();
     write.with_dedupe_key(&key, 1)
@@ -53,7 +54,13 @@ impl dyn Store {
         let random = || Uuid::new_v4().simple().to_string();
         let marker = random();
         let text = |n| marker.clone() + &String::from_iter((0..n * 20).map(|_| random()));
-        (self.put_all((0..20).map(|n| task_of(caller, text(n).as_bytes()))).await, marker)
+        (
+            self.put_all((0..20).map(|n| {
+                task_of(caller, text(n).as_bytes()).with(|it| it.head.context_id = n.to_string())
+            }))
+            .await,
+            marker,
+        )
     }
 }
 
@@ -100,7 +107,8 @@ async fn a_childs_ancestry_can_be_read_while_its_link_lasts(site: Site) {
 
 async fn a_purge_leaves_no_row_of_its_caller_and_all_of_anothers(site: Site) {
     // On PostgreSQL, a second opening mostly counts in another slot.
-    let writes = ["alice", "alice", "b/alice"].map(|caller| task_of(caller, b"text"));
+    let mut writes = ["alice", "alice", "b/alice"].map(|caller| task_of(caller, b"text"));
+    writes[1].memory = None;
     let keys = writes.each_ref().map(|it| it.webhook.clone().unwrap().key);
     let heads = site.open().await.put_all(writes).await;
     let store = site.open().await;
@@ -126,6 +134,32 @@ async fn a_purge_leaves_no_row_of_its_caller_and_all_of_anothers(site: Site) {
     assert_eq!(store.counts().await, [(Completed, 1)]);
     for removed in [1, 0] {
         assert_eq!(operator.purge_memories(&talk, false).await.unwrap(), removed);
+    }
+}
+
+async fn a_memorys_changes_go_with_a_snapshot_a_sweep_and_a_purge(site: Site) {
+    let store = site.open().await;
+    let save = async |base, number| {
+        let memory = MemoryWrite { number, ..MemoryWrite::snapshot(base, vec![number as u8]) };
+        let version = memory.version;
+        let head = store.put(Write { memory: Some(memory), ..create(Completed, 1) }).await;
+        (head, Some(version))
+    };
+    for is_purged in [true, false] {
+        let (head, mut version) = save(None, 0).await;
+        for number in [1, 2, 3, 0, 1, 2] {
+            version = save(version, number).await.1;
+        }
+        let stored = store.memory(&head.scope, &head.context_id).await.unwrap().unwrap();
+        assert_eq!((stored.snapshot, stored.change_count), (vec![0], 2));
+        assert_eq!(stored.changes, [[1], [2]]);
+        if is_purged {
+            store.purge(&head.scope.caller, &[]).await.unwrap();
+        } else {
+            store.sweep(Sweep::FinishedTasks, 9, 99).await.unwrap();
+            store.sweep(Sweep::Memories, 9, 99).await.unwrap();
+        }
+        assert_eq!(site.rows_of("memory_changes").await, 0);
     }
 }
 

@@ -86,19 +86,29 @@ async fn a_memory_is_saved_with_a_write_that_wins_and_goes_once_it_is_old_and_ha
     site: Site,
 ) {
     let store = site.open().await;
-    let remembering = |write: Write, text: &str| Write { memory: Some(text.into()), ..write };
+    let remembering = |write: Write, base, text: &str| Write {
+        memory: Some(MemoryWrite::snapshot(base, text.into())),
+        ..write
+    };
+    let stored = async |head: &Head| store.memory(&head.scope, &head.context_id).await.unwrap();
     let founder = create(Completed, 5).with(|it| it.head.context_id = new_context_id(it.head.id));
+    let first = store.put(remembering(create(Completed, 1), None, "first")).await;
+    let old = stored(&first).await.map(|it| it.version);
     let writes =
-        [(create(Completed, 1), "first"), (create(Completed, 2), "second"), (founder, "own")];
-    let heads = store.put_all(writes.map(|(write, text)| remembering(write, text))).await;
+        [remembering(create(Completed, 2), old, "second"), remembering(founder, None, "own")];
+    let heads = [vec![first], store.put_all(writes).await].concat();
+    let current = stored(&heads[0]).await.map(|it| it.version);
     let stale = Head { version: Version::random(), ..heads[0].clone() };
-    assert!(store.loses(remembering(advance(&stale, Failed), "lost")).await);
-    let memory = async |head: &Head| store.memory(&head.scope, &head.context_id).await.unwrap();
+    assert!(store.loses(remembering(advance(&stale, Failed), current, "lost")).await);
+    for base in [None, old] {
+        assert!(store.loses(remembering(advance(&heads[0], Failed), base, "lost")).await);
+    }
+    let memory = async |head: &Head| stored(head).await.map(|it| it.snapshot);
     assert_eq!(
         [memory(&heads[0]).await, memory(&heads[2]).await],
         [Some("second".into()), Some("own".into())]
     );
-    assert_eq!(store.memory(&scope("", "bob"), "talk").await.unwrap(), None);
+    assert!(store.memory(&scope("", "bob"), "talk").await.unwrap().is_none());
 
     assert_eq!(store.sweep(Sweep::Memories, 9, 9).await.unwrap(), 0);
     store.sweep(Sweep::FinishedTasks, 9, 9).await.unwrap();

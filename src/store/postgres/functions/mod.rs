@@ -28,6 +28,7 @@ const TEXTS: &str = concat!(
     include_str!("commit/commit.sql"),
     include_str!("commit/settle_races.sql"),
     include_str!("commit/store_heads.sql"),
+    include_str!("commit/store_memories.sql"),
     include_str!("commit/store_waits.sql"),
     include_str!("commit/adopt_children.sql"),
     include_str!("operator/backlog.sql"),

@@ -200,15 +200,21 @@ CREATE TABLE conversation_turns (
     PRIMARY KEY (context, agent, caller, position)
 ) STRICT, WITHOUT ROWID;
 
--- What each turn changed in its conversation's memory.
+-- A memory's body is a snapshot, which these changes follow.
+ALTER TABLE memories ADD version INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE memories ADD change_count INTEGER NOT NULL DEFAULT 0;
+
 CREATE TABLE memory_changes (
     context TEXT NOT NULL,
-    agent   TEXT NOT NULL,
-    caller  TEXT NOT NULL,
+    scope   TEXT NOT NULL,
     number  INTEGER NOT NULL,
     body    BLOB NOT NULL,
-    PRIMARY KEY (context, agent, caller, number)
+    PRIMARY KEY (context, scope, number)
 ) STRICT;
+
+CREATE TRIGGER remove_memory_changes AFTER DELETE ON memories BEGIN
+    DELETE FROM memory_changes WHERE context = old.context AND scope = old.scope;
+END;
 
 -- Who may answer a task's question. The question's deadline is the due time of its parked turn.
 CREATE TABLE approvers (

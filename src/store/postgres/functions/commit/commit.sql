@@ -1,6 +1,6 @@
 -- Commits a whole batch, and returns the tasks whose writes lost a race.
 --
--- Every statement that waits for locks takes them in one order: tasks, dedupe keys, counts, memories,
+-- Every statement that waits for locks takes them in one order: tasks, dedupe keys, memories, counts,
 -- waits, links and webhooks, each sorted by its key. A task's lock covers its turn, events, notes, steps and usage.
 CREATE OR REPLACE FUNCTION a2ad_commit(
     me bigint,
@@ -14,7 +14,7 @@ CREATE OR REPLACE FUNCTION a2ad_commit(
     usage a2ad_usage[] DEFAULT '{}',
     dedupe_keys a2ad_dedupe_keys[] DEFAULT '{}',
     freed_keys a2ad_task_bytes[] DEFAULT '{}',
-    memories a2ad_task_bytes[] DEFAULT '{}',
+    memories a2ad_memory_write[] DEFAULT '{}',
     links a2ad_new_link[] DEFAULT '{}',
     adoptions a2ad_adoption[] DEFAULT '{}',
     interrupted integer[] DEFAULT '{}',
@@ -42,6 +42,10 @@ BEGIN
     END IF;
     SELECT * INTO skipped, repeated FROM a2ad_settle_races(
         writes => writes, dedupe_keys => dedupe_keys, links => links, webhooks => webhooks, webhook_limit => webhook_limit);
+    -- This race is settled last, since its winners are stored at once.
+    IF memories <> '{}' THEN
+        skipped := skipped || a2ad_store_memories(memories => memories, skipped => skipped);
+    END IF;
     IF skipped <> '{}' THEN
         writes := ARRAY (SELECT w FROM unnest(writes) w WHERE id NOT IN (SELECT unnest(skipped)));
         events := ARRAY (SELECT e FROM unnest(events) e WHERE task NOT IN (SELECT unnest(skipped)));
@@ -49,7 +53,6 @@ BEGIN
         steps := ARRAY (SELECT s FROM unnest(steps) s WHERE task NOT IN (SELECT unnest(skipped)));
         usage := ARRAY (SELECT u FROM unnest(usage) u WHERE task NOT IN (SELECT unnest(skipped)));
         freed_keys := ARRAY (SELECT k FROM unnest(freed_keys) k WHERE task NOT IN (SELECT unnest(skipped)));
-        memories := ARRAY (SELECT m FROM unnest(memories) m WHERE task NOT IN (SELECT unnest(skipped)));
         links := ARRAY (SELECT l FROM unnest(links) l WHERE child NOT IN (SELECT unnest(skipped)));
         adoptions := ARRAY (SELECT a FROM unnest(adoptions) a WHERE parent NOT IN (SELECT unnest(skipped)));
         waits := ARRAY (SELECT w FROM unnest(waits) w WHERE task NOT IN (SELECT unnest(skipped)));
@@ -84,13 +87,6 @@ BEGIN
     END IF;
     IF usage <> '{}' THEN
         INSERT INTO a2ad_usage SELECT * FROM unnest(usage) ON CONFLICT DO NOTHING;
-    END IF;
-    IF memories <> '{}' THEN
-        -- Of two writes in one context, the later one wins.
-        INSERT INTO a2ad_memories (context, agent, caller, stamp, body)
-        SELECT DISTINCT ON (1, 2, 3) w.context, w.agent, w.caller, w.stamp, m.bytes
-        FROM unnest(memories) m JOIN unnest(writes) w ON w.id = m.task ORDER BY 1, 2, 3, 4 DESC
-        ON CONFLICT (context, agent, caller) DO UPDATE SET stamp = excluded.stamp, body = excluded.body;
     END IF;
     IF links <> '{}' OR waits <> '{}' OR for_parents <> '{}' OR ended <> '{}' OR adoptions <> '{}' THEN
         PERFORM a2ad_store_waits(

@@ -28,7 +28,7 @@ CREATE TYPE a2ad_wait_change AS (
 -- What a write adds to the counts of its task's parent, if the task has one.
 CREATE TYPE a2ad_change_for_parent AS (task uuid, working bigint, asking bigint, news bigint, questions bigint);
 
--- A value that a write carries: its context's memory, or a dedupe key that it frees.
+-- A dedupe key that a write frees.
 CREATE TYPE a2ad_task_bytes AS (task uuid, bytes bytea);
 
 CREATE TYPE a2ad_cursor AS (task uuid, id text COLLATE "C", version bigint, seq bigint, is_finished boolean);

@@ -10,16 +10,6 @@ CREATE TABLE a2ad_conversation_turns (
     PRIMARY KEY (context, agent, caller, position)
 );
 
--- What each turn changed in its conversation's memory.
-CREATE TABLE a2ad_memory_changes (
-    context text COLLATE "C" NOT NULL,
-    agent   text COLLATE "C" NOT NULL,
-    caller  text COLLATE "C" NOT NULL,
-    number  bigint NOT NULL,
-    body    bytea NOT NULL,
-    PRIMARY KEY (context, agent, caller, number)
-);
-
 -- Who may answer a task's question.
 CREATE TABLE a2ad_approvers (
     approver text COLLATE "C" NOT NULL,
