@@ -9,6 +9,7 @@ use uuid::Uuid;
 use super::changes::AT_ONCE;
 use super::tasks::{check_caller, children};
 use super::{Admin, Operator, to_the_end};
+use crate::auth::credentials_owner;
 use crate::error::{Error, Kind, Result};
 use crate::proto::admin::{PurgeRequest, PurgeResponse};
 use crate::runtime::parse_task_id;
@@ -45,7 +46,7 @@ struct Found {
 }
 
 impl Found {
-    /// The one caller whose tasks are wanted, if the purge names one.
+    /// The one caller whose tasks are wanted, with those of its users, if the purge names one.
     fn caller(&self) -> Option<&str> {
         match self.subjects.first()? {
             PurgeSubject::Caller(caller) => Some(caller),
@@ -55,10 +56,15 @@ impl Found {
 
     fn add_contexts_made_for(&mut self, children: &[Head]) {
         for child in children.iter().filter(|it| is_named_after(&it.context_id, it.id)) {
-            let caller = self.caller().map(String::from);
+            let caller = self.caller().map(|_| child.scope.caller.to_string());
             self.subjects.push(PurgeSubject::Context { id: child.context_id.clone(), caller });
         }
     }
+}
+
+/// Whether a purge of `subject` erases what is `caller`'s.
+fn covers(subject: &str, caller: &str) -> bool {
+    subject == caller || subject == credentials_owner(caller)
 }
 
 impl Admin {
@@ -94,9 +100,10 @@ impl Admin {
         (erased.webhooks, erased.dedupe_records) =
             self.store().count_attached(&found.tasks).await?;
         if let PurgeSubject::Caller(caller) = &subject {
-            let query = UsageQuery { caller: Some(caller.clone()), ..UsageQuery::ALL };
-            let sums = self.store().usage(&query).await?;
-            erased.usage_records = sums.first().map_or(0, |sum| sum.calls.cast_unsigned());
+            let query = UsageQuery { by_caller: true, limit: i64::MAX, ..UsageQuery::ALL };
+            let mut sums = self.store().usage(&query).await?;
+            sums.retain(|sum| sum.caller.as_ref().is_some_and(|it| covers(caller, it)));
+            erased.usage_records = sums.iter().map(|sum| sum.calls.cast_unsigned()).sum();
         }
         if is_dry_run {
             erased.tasks = found.tasks.len() as i64;
@@ -165,8 +172,15 @@ impl Admin {
                 let (caller, context_id) = subject.caller_and_context();
                 context_ids.extend(context_id.clone());
                 let states = all_states().collect();
-                let search = Search { states, caller, context_id, ..Search::default() };
+                let mut search = Search { states, caller, context_id, ..Search::default() };
                 self.add_matches(operator, &search, &mut found).await?;
+                // The later subjects each name the very caller whose context they are.
+                if let Some(back_end) = search.caller.take().filter(|_| searched == 0) {
+                    for user in self.store().users_with_tasks(&back_end).await? {
+                        search.caller = Some(user);
+                        self.add_matches(operator, &search, &mut found).await?;
+                    }
+                }
                 searched += 1;
             }
             if !context_ids.is_empty() {
@@ -211,7 +225,9 @@ impl Admin {
             }
             if !ids.is_empty() {
                 let mut children = self.store().heads(&ids).await?;
-                children.retain(|child| found.caller().is_none_or(|it| *it == *child.scope.caller));
+                children.retain(|child| {
+                    found.caller().is_none_or(|it| covers(it, &child.scope.caller))
+                });
                 found.add_contexts_made_for(&children);
                 self.add(operator, children, found).await?;
             }

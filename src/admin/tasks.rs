@@ -206,7 +206,11 @@ fn search(filter: TaskFilter) -> Result<Search> {
 
 /// A name without its scheme would match nothing, which must not look like an answer.
 pub(super) fn check_caller(name: &str) -> Result<()> {
-    let has_scheme = crate::auth::strip_scheme(name).is_some();
+    if let Some((back_end, user)) = crate::auth::split_user(name) {
+        crate::auth::check_user(back_end, user)
+            .map_err(|problem| Error::invalid("caller", problem))?;
+    }
+    let has_scheme = crate::auth::strip_scheme(crate::auth::credentials_owner(name)).is_some();
     if (has_scheme || name == "anonymous") && !name.contains(char::is_control) {
         return Ok(());
     }

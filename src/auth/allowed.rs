@@ -6,7 +6,8 @@ use crate::error::{Kind, Result};
 const ANY_HEADER: &str = "header:*";
 
 pub(crate) struct AllowedCallers {
-    /// Whole names, or `SCHEME:*` for all of one scheme's. An empty list allows everyone.
+    /// Whole names, or `SCHEME:*` for all of one scheme's. A back end's name admits its users too. An empty
+    /// list allows everyone.
     names: Vec<String>,
     /// The server has a trusted header beside another scheme. A sidecar names every request, also a
     /// stranger's that came through a gateway, so such a name counts only if it is listed.
@@ -35,12 +36,13 @@ impl AllowedCallers {
     }
 
     pub(crate) fn check(&self, caller: &str) -> Result<()> {
-        if super::is_listed(&self.names, caller) {
+        let owner = super::credentials_owner(caller);
+        if super::is_listed(&self.names, caller) || super::is_listed(&self.names, owner) {
             Ok(())
         } else if !self.names.is_empty() {
             Err(Kind::PermissionDenied
                 .because(format!("this agent does not take calls from {caller}")))
-        } else if self.header_must_be_listed && caller.starts_with("header:") {
+        } else if self.header_must_be_listed && owner.starts_with("header:") {
             self.warnings.refused(Refusal::quoting(
                 "only the trusted header names the caller, and allow-caller does not list that name",
                 caller,

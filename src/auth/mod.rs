@@ -2,6 +2,7 @@
 
 mod access;
 mod allowed;
+mod back_ends;
 #[cfg(feature = "jwt")]
 mod jwks;
 #[cfg(feature = "jwt")]
@@ -10,6 +11,7 @@ mod keys;
 mod names;
 mod proxy;
 mod refusal;
+mod users;
 
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
@@ -17,6 +19,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, header};
 
@@ -25,8 +28,11 @@ pub(crate) use self::allowed::AllowedCallers;
 #[cfg(feature = "admin")]
 pub(crate) use self::names::strip_scheme;
 use self::names::{PREFIXES, is_usable};
-pub(crate) use self::names::{check_entry, is_listed};
+pub(crate) use self::names::{check_entry, check_entry_or_user, is_listed};
 use self::refusal::{Refusal, Warnings};
+pub(crate) use self::users::credentials_owner;
+#[cfg(feature = "admin")]
+pub(crate) use self::users::{check_user, split_user};
 use crate::error::{BoxError, Error, Kind, Result, SetupError, chain};
 use crate::proto::security_scheme::Scheme as Declared;
 use crate::proto::{
@@ -227,6 +233,8 @@ fn tokens(headers: &HeaderMap) -> impl Iterator<Item = &str> {
 pub(crate) struct Authenticator {
     schemes: Vec<Scheme>,
     anonymous: Arc<str>,
+    /// The callers that may act for users.
+    back_ends: ArcSwap<Vec<String>>,
     warnings: Warnings,
 }
 
@@ -260,7 +268,12 @@ impl Authenticator {
                 proxy.warn_of_risks();
             }
         }
-        Self { schemes, anonymous: "anonymous".into(), warnings: Warnings::new() }
+        Self {
+            schemes,
+            anonymous: "anonymous".into(),
+            back_ends: ArcSwap::default(),
+            warnings: Warnings::new(),
+        }
     }
 
     /// The callers of an agent that lists these names. Warns if a trusted header makes that surprising.
@@ -281,7 +294,13 @@ impl Authenticator {
             .collect()
     }
 
+    /// Names the caller, which is a user if a back end acts for one.
     pub(crate) async fn identify(&self, headers: &HeaderMap, peer: &Peer) -> Result<Arc<str>> {
+        let owner = self.check_credentials(headers, peer).await?;
+        self.acting_as(owner, headers)
+    }
+
+    async fn check_credentials(&self, headers: &HeaderMap, peer: &Peer) -> Result<Arc<str>> {
         if self.schemes.is_empty() {
             return Ok(self.anonymous.clone());
         }
@@ -329,7 +348,9 @@ impl Authenticator {
     pub(crate) async fn still_accepts(&self, credentials: &Credentials) -> bool {
         let Credentials { caller, headers, peer, .. } = credentials;
         #[cfg(feature = "jwt")]
-        if caller.starts_with("jwt:") && bearer(headers).is_some_and(jwt::has_expired) {
+        if credentials_owner(caller).starts_with("jwt:")
+            && bearer(headers).is_some_and(jwt::has_expired)
+        {
             return false;
         }
         match self.identify(headers, peer).await {

@@ -65,6 +65,13 @@ impl Proxy {
         self.caller(headers).map_or_else(malformed, Verdict::Caller)
     }
 
+    /// The header's name, if it names someone other than `name`. A mesh's header names only a workload.
+    pub(super) fn header_naming_another(&self, name: &str, headers: &HeaderMap) -> Option<&str> {
+        let is_of_mesh = self.header == ENVOY || self.header == LINKERD;
+        let names_another = headers.get_all(&self.header).iter().any(|value| value != name);
+        (names_another && !is_of_mesh).then(|| self.header.as_str())
+    }
+
     fn caller(&self, headers: &HeaderMap) -> Option<String> {
         let mut values = headers.get_all(&self.header).iter();
         let last = values.next_back()?.to_str().ok()?.trim();

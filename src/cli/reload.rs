@@ -11,7 +11,8 @@ use super::config::{Config, Values};
 use super::error_line;
 
 /// What a reload applies beside the agents.
-const RELOADED: [&str; 4] = ["caller-rate", "caller-tasks", "caller-streams", "caller-webhooks"];
+const RELOADED: [&str; 5] =
+    ["may-act-for", "caller-rate", "caller-tasks", "caller-streams", "caller-webhooks"];
 
 /// Reloads at each signal. Those that arrive during a reload make one more.
 pub(super) async fn on_signal(
@@ -78,5 +79,6 @@ fn read(
         drop(config.builder()?);
     }
     let builder = config.add_limits(config.settings.apply_caller_limits(Server::builder()));
+    let builder = config.settings.security.add_back_ends(builder);
     Ok((config.add_agents(builder)?, ignored))
 }

@@ -119,6 +119,9 @@ pub(super) struct Security {
     /// Listen beyond loopback without authentication
     #[arg(long, value_parser = BoolishValueParser::new())]
     allow_anonymous: bool,
+    /// Callers that may name a user in A2A-On-Behalf-Of, such as key:backend
+    #[arg(long, value_name = "CALLER", value_delimiter = ',')]
+    may_act_for: Vec<String>,
     /// Origins whose web pages may call the server
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
     allow_origin: Vec<String>,
@@ -247,7 +250,12 @@ impl Security {
         self.api_keys.is_some() || self.jwt_issuer.is_some()
     }
 
+    pub(super) fn add_back_ends(&self, builder: Builder) -> Builder {
+        callers(&self.may_act_for).into_iter().fold(builder, Builder::may_act_for)
+    }
+
     fn apply(&self, mut builder: Builder) -> Result<Builder, BoxError> {
+        builder = self.add_back_ends(builder);
         pass!(builder, self, allow_origin);
         if self.allow_anonymous {
             builder = builder.allow_anonymous();

@@ -69,7 +69,11 @@ impl Sweeper {
             }
             *searched += started.elapsed();
         }
-        for (state, tasks) in self.replica.store.count_by_state().await? {
+        let counts = self.replica.store.count_by_state().await?;
+        while self.remove_batch(Sweep::EmptyCounts, 0).await? {}
+        // A state whose counts are gone has no tasks.
+        for state in crate::store::all_states() {
+            let tasks = counts.iter().find(|it| it.0 == state).map_or(0, |it| it.1);
             if state != TaskState::Unspecified {
                 gauge!("a2ad_tasks", "state" => state.as_str_name()).set(tasks as f64);
             }

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::auth::check_entry;
+use crate::auth::{check_entry, check_entry_or_user};
 use crate::error::SetupError;
 use crate::proto::AgentCard;
 use crate::protocols::is_agent_name;
@@ -183,8 +183,11 @@ impl AgentConfig {
             "it is limited to named callers, but the server has no authentication".into()
         } else if anonymous && !workers.is_empty() {
             "the server has no authentication, so allow-worker can only be `anonymous`".into()
-        } else if let Err(problem) =
-            self.callers.iter().chain(workers).try_for_each(|entry| check_entry(entry, schemes))
+        } else if let Err(problem) = self
+            .callers
+            .iter()
+            .try_for_each(|entry| check_entry_or_user(entry, schemes))
+            .and_then(|()| workers.iter().try_for_each(|entry| check_entry(entry, schemes)))
         {
             problem
         } else {

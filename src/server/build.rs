@@ -12,7 +12,7 @@ use url::Url;
 use super::agent_set::AgentSet;
 use super::listener::ListenSettings;
 use super::{Builder, Server};
-use crate::auth::Authenticator;
+use crate::auth::{Authenticator, check_entry};
 use crate::basics::budget::Budget;
 use crate::basics::net::parse_http_url;
 use crate::error::SetupError;
@@ -55,6 +55,7 @@ impl Builder {
         let budget = self.memory_budget.unwrap_or(DEFAULT_BUDGET.max(self.least_budget()));
         let budget = Budget::new(budget);
         let authenticator = Authenticator::new(self.auth, certificates);
+        authenticator.set_back_ends(self.back_ends);
         let store: Arc<dyn Store> = self.storage.open().await?.into();
         let lease = LeaseRenewer::new(store.clone(), self.lease);
 
@@ -182,6 +183,7 @@ impl Builder {
     fn parse(&self) -> Result<(Option<Url>, Allowlist, BrowserPolicy), SetupError> {
         let schemes = Authenticator::prefixes_of(&self.auth, self.takes_certificates());
         self.check_agents(&schemes)?;
+        self.check_back_ends(&schemes)?;
         Authenticator::check(&self.auth)?;
         #[cfg(feature = "admin")]
         self.admin.check(&schemes)?;
@@ -189,6 +191,16 @@ impl Builder {
         let public_url = self.public_url.as_deref().map(public_url).transpose()?;
         let browsers = BrowserPolicy::new(&self.origins, public_url.as_ref())?;
         Ok((public_url, Allowlist::new(&self.push_allow)?, browsers))
+    }
+
+    pub(super) fn check_back_ends(&self, schemes: &[&str]) -> Result<(), SetupError> {
+        if schemes.is_empty() && !self.back_ends.is_empty() {
+            return Err(SetupError::new(
+                "may-act-for names a caller, but the server has no authentication",
+            ));
+        }
+        let checked = self.back_ends.iter().try_for_each(|entry| check_entry(entry, schemes));
+        checked.map_err(|problem| SetupError::new(format!("may-act-for: {problem}")))
     }
 
     fn bindings(&self) -> Result<Vec<CardBinding>, SetupError> {

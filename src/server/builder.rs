@@ -28,6 +28,7 @@ pub struct Builder {
     pub(super) push_allow: Vec<String>,
     pub(super) push_attempts: Option<u32>,
     pub(super) auth: Vec<Auth>,
+    pub(super) back_ends: Vec<String>,
     pub(super) allow_anonymous: bool,
     pub(super) origins: Vec<String>,
     #[cfg(feature = "tls")]
@@ -67,6 +68,7 @@ impl Builder {
             push_allow: Vec::new(),
             push_attempts: None,
             auth: Vec::new(),
+            back_ends: Vec::new(),
             allow_anonymous: false,
             origins: Vec::new(),
             #[cfg(feature = "tls")]
@@ -170,6 +172,13 @@ impl Builder {
     /// Allows listening beyond loopback without authentication.
     pub fn allow_anonymous(self) -> Self {
         Self { allow_anonymous: true, ..self }
+    }
+
+    /// Lets this caller, such as `key:backend`, name a user in the header `A2A-On-Behalf-Of`. Each user is
+    /// then a caller of their own, named as in `user:key:backend/ann`.
+    pub fn may_act_for(mut self, caller: impl Into<String>) -> Self {
+        self.back_ends.push(caller.into());
+        self
     }
 
     /// Lets web pages from this origin call the server.

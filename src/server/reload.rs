@@ -25,7 +25,7 @@ impl Server {
 }
 
 impl Reloader {
-    /// Takes the agents, the four `caller_` limits and the [shared limits](Builder::limit) from `settings`,
+    /// Takes the agents, [`may_act_for`](Builder::may_act_for), the four `caller_` limits and the [shared limits](Builder::limit) from `settings`,
     /// and logs what has changed. The other settings stay as the server was built. On an error, nothing
     /// has changed.
     ///
@@ -35,6 +35,7 @@ impl Reloader {
     /// and number are. New local workers must connect within 30 seconds.
     pub async fn reload(&self, settings: Builder) -> Result<(), SetupError> {
         settings.check_agents(&self.schemes)?;
+        settings.check_back_ends(&self.schemes)?;
         settings.check_numbers()?;
         let stopping = || SetupError::new("the server is stopping");
         let agents = self.agents.upgrade().ok_or_else(stopping)?;
@@ -50,6 +51,7 @@ impl Reloader {
         };
         let webhooks = &replica.webhook_quota;
         let limits = [
+            ("may-act-for", handler.authenticator.set_back_ends(settings.back_ends)),
             ("caller-rate", tasks.set_rate(settings.caller_rate)),
             ("caller-tasks", replica.turn_quota.set_limit(settings.caller_tasks)),
             ("caller-streams", tasks.streams.set_limit(settings.caller_streams)),

@@ -73,7 +73,10 @@ pub(crate) trait OperatorStore: Send + Sync {
     /// How many webhooks and how many dedupe keys belong to `tasks`, which may be very many.
     async fn count_attached(&self, tasks: &[Uuid]) -> StoreResult<(i64, i64)>;
 
-    /// Counts the memories of a caller or a context, and removes them unless this is a dry run.
+    /// The names of a back end's users that have a task or a direct reply.
+    async fn users_with_tasks(&self, back_end: &str) -> StoreResult<Vec<String>>;
+
+    /// Counts the memories of a caller and its users, or of a context, and removes them unless this is a dry run.
     async fn purge_memories(&self, subject: &PurgeSubject, is_dry_run: bool) -> StoreResult<i64>;
 
     /// Sums usage, in order of time, caller, agent and model. It reads every row of the period, and locks none.
@@ -83,7 +86,7 @@ pub(crate) trait OperatorStore: Send + Sync {
     async fn usage_of_task(&self, task: Uuid, with_descendants: bool)
     -> StoreResult<Vec<UsageSum>>;
 
-    /// Removes the usage that is left of a caller's removed tasks.
+    /// Removes the usage that is left of the removed tasks of a caller and its users.
     async fn purge_usage(&self, caller: &str) -> StoreResult<()>;
 
     /// Removes what deleted tasks leave behind: their dedupe keys, the counts that are zero, which

@@ -365,6 +365,8 @@ pub(crate) enum Sweep {
     DedupeKeys,
     /// The memories of contexts that have no task left.
     Memories,
+    /// The counts of tasks that are zero, of which each caller would otherwise leave some for good.
+    EmptyCounts,
 }
 
 impl Sweep {
@@ -372,7 +374,7 @@ impl Sweep {
         match self {
             Self::FinishedTasks => states(TaskState::is_terminal),
             Self::DirectReplies => vec![TaskState::Unspecified.into()],
-            Self::DedupeKeys | Self::Memories => Vec::new(),
+            Self::DedupeKeys | Self::Memories | Self::EmptyCounts => Vec::new(),
         }
     }
 }

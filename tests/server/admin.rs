@@ -8,6 +8,7 @@ mod reruns;
 mod retries;
 mod steps;
 mod tasks;
+mod users;
 mod webhooks;
 
 #[allow(dead_code, clippy::all)]

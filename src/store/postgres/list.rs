@@ -64,6 +64,7 @@ impl Postgres {
                      RETURNING 1)
                  SELECT count(*) FROM gone"
             }
+            Sweep::EmptyCounts => "SELECT a2ad_sweep_counts(most => $2)",
             Sweep::Memories => "SELECT a2ad_sweep_memories(before => $1, most => $2)",
             Sweep::FinishedTasks | Sweep::DirectReplies => "SELECT a2ad_sweep_tasks(before => $1, most => $2, states => $3, count_slot => $4)",
         };

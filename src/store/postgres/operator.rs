@@ -16,6 +16,9 @@ use crate::task::Ancestry;
 /// The time limit of a statement that reads a whole table, or that may remove very long logs.
 const BULK_TIMEOUT: Duration = Duration::from_secs(300);
 
+/// The condition that a row's caller is a user of the back end $1.
+const IS_USER: &str = "(starts_with(caller, 'user:' || $1 || '/') AND strpos(substr(caller, length($1) + 7), '/') = 0)";
+
 #[async_trait]
 impl OperatorStore for Postgres {
     async fn search(
@@ -78,10 +81,19 @@ impl OperatorStore for Postgres {
         Ok(rows.first().map_or((0, 0), |row| (row.get(0), row.get(1))))
     }
 
+    async fn users_with_tasks(&self, back_end: &str) -> StoreResult<Vec<String>> {
+        let sql =
+            format!("SELECT caller FROM a2ad_counts WHERE {IS_USER} GROUP BY 1 HAVING sum(n) > 0");
+        let rows = self.calls.query_within(BULK_TIMEOUT, &sql, &[&back_end]).await?;
+        Ok(rows.iter().map(|row| row.get(0)).collect())
+    }
+
     async fn purge_memories(&self, subject: &PurgeSubject, is_dry_run: bool) -> StoreResult<i64> {
         let condition = match subject {
-            PurgeSubject::Caller(_) => "caller = $1 AND $2 IS NULL",
-            PurgeSubject::Context { .. } => "caller = coalesce($1, caller) AND context = $2",
+            PurgeSubject::Caller(_) => format!("(caller = $1 OR {IS_USER}) AND $2 IS NULL"),
+            PurgeSubject::Context { .. } => {
+                format!("(caller = coalesce($1, caller) OR {IS_USER}) AND context = $2")
+            }
         };
         let (caller, context_id) = subject.clone().caller_and_context();
         // The rows are locked in the order in which a commit locks them.
@@ -136,10 +148,10 @@ impl OperatorStore for Postgres {
 
     async fn purge_usage(&self, caller: &str) -> StoreResult<()> {
         // The rows are locked in the order in which a removal locks them.
-        let sql = "DELETE FROM a2ad_usage_totals WHERE (stamp, agent, caller, model) IN (
-                       SELECT stamp, agent, caller, model FROM a2ad_usage_totals WHERE caller = $1
-                       ORDER BY 1, 2, 3, 4 FOR UPDATE)";
-        self.calls.query_within(BULK_TIMEOUT, sql, &[&caller]).await.map(drop)
+        let sql = format!("DELETE FROM a2ad_usage_totals WHERE (stamp, agent, caller, model) IN (
+                       SELECT stamp, agent, caller, model FROM a2ad_usage_totals WHERE caller = $1 OR {IS_USER}
+                       ORDER BY 1, 2, 3, 4 FOR UPDATE)");
+        self.calls.query_within(BULK_TIMEOUT, &sql, &[&caller]).await.map(drop)
     }
 
     async fn finish_purge(&self) -> StoreResult<()> {

@@ -15,6 +15,16 @@ use crate::proto::TaskState;
 use crate::store::*;
 use crate::task::Ancestry;
 
+/// The caller in a row's scope.
+const CALLER: &str = "substr(scope, instr(scope, '/') + 1)";
+
+/// The condition that `caller` is a user of the back end ?1.
+fn is_user(caller: &str) -> String {
+    format!(
+        "(instr({caller}, 'user:' || ?1 || '/') = 1 AND instr(substr({caller}, length(?1) + 7), '/') = 0)"
+    )
+}
+
 #[async_trait]
 impl OperatorStore for Sqlite {
     async fn search(
@@ -81,12 +91,19 @@ impl OperatorStore for Sqlite {
         .await
     }
 
+    async fn users_with_tasks(&self, back_end: &str) -> StoreResult<Vec<String>> {
+        let back_end = back_end.to_owned();
+        let sql =
+            format!("SELECT DISTINCT {CALLER} FROM counts WHERE n > 0 AND {}", is_user(CALLER));
+        self.read_in_pool(move |db| all(db, &sql, [back_end], |row| row.get(0))).await
+    }
+
     async fn purge_memories(&self, subject: &PurgeSubject, is_dry_run: bool) -> StoreResult<i64> {
-        let caller = "substr(scope, instr(scope, '/') + 1)";
+        let is_covered = format!("({CALLER} = ?1 OR {})", is_user(CALLER));
         let condition = match subject {
-            PurgeSubject::Caller(_) => format!("{caller} = ?1 AND ?2 IS NULL"),
+            PurgeSubject::Caller(_) => format!("{is_covered} AND ?2 IS NULL"),
             PurgeSubject::Context { .. } => {
-                format!("(?1 IS NULL OR {caller} = ?1) AND context = ?2")
+                format!("(?1 IS NULL OR {is_covered}) AND context = ?2")
             }
         };
         let names = subject.clone().caller_and_context();
@@ -113,8 +130,8 @@ impl OperatorStore for Sqlite {
 
     async fn purge_usage(&self, caller: &str) -> StoreResult<()> {
         let caller = caller.to_owned();
-        let sql = "DELETE FROM usage_totals WHERE caller = ?1";
-        self.write(move |db| run(db, sql, [caller]).map(drop)).await
+        let sql = format!("DELETE FROM usage_totals WHERE caller = ?1 OR {}", is_user("caller"));
+        self.write(move |db| run(db, &sql, [caller]).map(drop)).await
     }
 
     async fn finish_purge(&self) -> StoreResult<()> {

@@ -249,6 +249,10 @@ pub(super) fn sweep(db: &Connection, what: Sweep, stamp: i64, limit: i64) -> Res
                        LIMIT +?2)";
         return Ok(run(db, sql, [stamp, limit])? as i64);
     }
+    if let Sweep::EmptyCounts = what {
+        let sql = "DELETE FROM counts WHERE (scope, state) IN (SELECT scope, state FROM counts WHERE n = 0 LIMIT +?1)";
+        return Ok(run(db, sql, [limit])? as i64);
+    }
     if let Sweep::DedupeKeys = what {
         let sql = "DELETE FROM dedupe_keys WHERE key IN (SELECT key FROM dedupe_keys WHERE stamp < ?1 LIMIT +?2)";
         return Ok(run(db, sql, [stamp, limit])? as i64);

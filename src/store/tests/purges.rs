@@ -13,6 +13,7 @@ on_each_back_end! {
     a_purge_leaves_no_row_of_its_caller_and_all_of_anothers,
     a_memorys_changes_go_with_a_snapshot_a_sweep_and_a_purge,
     retention_removes_a_webhooks_failure,
+    a_caller_whose_tasks_are_gone_leaves_no_count,
 }
 
 /// A finished task that has `text` in every kind of row.
@@ -172,6 +173,15 @@ async fn retention_removes_a_webhooks_failure(site: Site) {
     assert_eq!(site.rows_of("webhook_failures").await, 1);
     assert_eq!(store.sweep(Sweep::FinishedTasks, 9, 9).await.unwrap(), 1);
     assert_eq!(site.rows_of("webhook_failures").await, 0);
+}
+
+async fn a_caller_whose_tasks_are_gone_leaves_no_count(site: Site) {
+    let store = site.open().await;
+    store.put_all([task_of("gone", b"text"), create(InputRequired, 1)]).await;
+    store.sweep(Sweep::FinishedTasks, 9, 9).await.unwrap();
+    assert_eq!(store.sweep(Sweep::EmptyCounts, 0, 9).await.unwrap(), 1);
+    assert_eq!(site.rows_of("counts").await, 1);
+    assert_eq!(store.counts().await, [(InputRequired, 1)]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -47,6 +47,7 @@ const TEXTS: &str = concat!(
     include_str!("remove/delete_tasks.sql"),
     include_str!("remove/finish_purge.sql"),
     include_str!("remove/remove_tasks.sql"),
+    include_str!("remove/sweep_counts.sql"),
     include_str!("remove/sweep_memories.sql"),
     include_str!("remove/sweep_tasks.sql"),
     include_str!("replicas/changes.sql"),

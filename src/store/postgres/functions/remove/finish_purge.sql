@@ -14,14 +14,7 @@ BEGIN
         SELECT key FROM a2ad_dedupe_keys r
         WHERE key IN (SELECT unnest(keys)) AND NOT EXISTS (SELECT FROM a2ad_tasks WHERE id = r.task)
         ORDER BY key FOR UPDATE);
-    -- A count is summed again once its slots are locked, since a commit may have changed one.
-    WITH locked AS MATERIALIZED (
-        SELECT * FROM a2ad_counts WHERE (agent, caller, state) IN (
-            SELECT agent, caller, state FROM a2ad_counts GROUP BY 1, 2, 3 HAVING sum(n) = 0)
-        ORDER BY agent, caller, state, slot FOR UPDATE)
-    DELETE FROM a2ad_counts WHERE (agent, caller, state, slot) IN (
-        SELECT agent, caller, state, slot
-        FROM (SELECT *, sum(n) OVER (PARTITION BY agent, caller, state) AS total FROM locked) summed WHERE total = 0);
+    PERFORM a2ad_sweep_counts(most => NULL);
     DELETE FROM a2ad_waits WHERE task IN (
         SELECT task FROM a2ad_waits WHERE task = ANY (waits) ORDER BY task FOR UPDATE);
     DELETE FROM a2ad_links WHERE child IN (
