@@ -19,8 +19,8 @@ use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Result};
 use crate::store::{Subject, is_named_after};
 
-/// A turn holds the memory that its change is measured against, the agent's copy, and one on its way.
-const COPIES: usize = 3;
+/// A turn holds the memory that it was given, and one copy on its way to the agent or back to the store.
+const COPIES: usize = 2;
 
 pub(super) struct TurnMemory {
     /// It is read once, so whatever the agent writes has come from this one.
