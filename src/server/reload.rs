@@ -32,7 +32,8 @@ impl Server {
 }
 
 impl Reloader {
-    /// Takes the agents, any schedules, the four `caller_` limits and the [shared limits](Builder::limit) from `settings`,
+    /// Takes the agents, any schedules, [`may_act_for`](Builder::may_act_for), the four `caller_` limits and the
+    /// [shared limits](Builder::limit) from `settings`,
     /// and logs what has changed. The other settings stay as the server was built. On an error, nothing
     /// has changed.
     ///
@@ -42,6 +43,7 @@ impl Reloader {
     /// and number are. New local workers must connect within 30 seconds.
     pub async fn reload(&self, settings: Builder) -> Result<(), SetupError> {
         settings.check_agents(&self.schemes)?;
+        settings.check_back_ends(&self.schemes)?;
         settings.check_numbers()?;
         #[cfg(feature = "schedules")]
         let plans = settings.plans(&self.schemes)?;
@@ -66,6 +68,7 @@ impl Reloader {
         }
         let webhooks = &replica.webhook_quota;
         let limits = [
+            ("may-act-for", handler.authenticator.set_back_ends(settings.back_ends)),
             ("caller-rate", tasks.set_rate(settings.caller_rate)),
             ("caller-tasks", replica.turn_quota.set_limit(settings.caller_tasks)),
             ("caller-streams", tasks.streams.set_limit(settings.caller_streams)),

@@ -2,11 +2,13 @@
 
 mod access;
 mod agents;
+mod memories;
 mod purges;
 mod reruns;
 mod retries;
 mod steps;
 mod tasks;
+mod users;
 mod webhooks;
 
 #[allow(dead_code, clippy::all)]

@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::keys::{founder, key};
 use super::packing::pack;
 use super::sql::{all, comma_separated, run};
-use super::{links, read, steps, turns, waits};
+use super::{links, memory, read, steps, turns, waits};
 use crate::proto::TaskState;
 use crate::store::*;
 
@@ -87,7 +87,8 @@ fn put_task<'a>(
     if let Some(base) = write.base {
         counts.add(&write.head.scope, base.state, -1);
     }
-    let notes = write.request.iter().chain(&write.checkpoint).chain(&write.memory);
+    let memory = write.memory.as_ref().map(|it| &it.body);
+    let notes = write.request.iter().chain(&write.checkpoint).chain(memory);
     Ok(Some(
         step_bytes + rows.iter().map(|row| &row.body).chain(notes).map(Vec::len).sum::<usize>(),
     ))
@@ -125,6 +126,11 @@ fn put_head(db: &Connection, write: &Write, opening: Option<&Row>) -> Result<boo
     }
     if let Some(webhook) = &write.webhook
         && !read::webhook_fits(db, &webhook.key)?
+    {
+        return Ok(false);
+    }
+    if let Some(memory) = &write.memory
+        && !memory::is_current(db, &write.head, memory)?
     {
         return Ok(false);
     }
@@ -204,10 +210,8 @@ fn put_rest(db: &Connection, write: &Write, rows: &[Row]) -> Result<()> {
             params![task, Note::TurnRequest as i32, key(write.head.id)],
         )?;
     }
-    if let Some(body) = &write.memory {
-        let Head { scope, context_id, at, .. } = &write.head;
-        let sql = "INSERT OR REPLACE INTO memories (context, scope, founder, stamp, body) VALUES (?1, ?2, ?3, ?4, ?5)";
-        run(db, sql, params![context_id, scope, founder(context_id), at.stamp, body])?;
+    if let Some(memory) = &write.memory {
+        memory::put(db, &write.head, memory)?;
     }
     if let Some(tick) = &write.tick {
         let sql = "UPDATE schedules SET version = version + 1, position = ?2, last_tick = ?3, last_task = ?4 WHERE name = ?1";
@@ -255,6 +259,10 @@ pub(super) fn sweep(db: &Connection, what: Sweep, stamp: i64, limit: i64) -> Res
                          AND NOT EXISTS (SELECT 1 FROM tasks WHERE founder = 0 AND context = m.context AND scope = m.scope)
                        LIMIT +?2)";
         return Ok(run(db, sql, [stamp, limit])? as i64);
+    }
+    if let Sweep::EmptyCounts = what {
+        let sql = "DELETE FROM counts WHERE (scope, state) IN (SELECT scope, state FROM counts WHERE n = 0 LIMIT +?1)";
+        return Ok(run(db, sql, [limit])? as i64);
     }
     if let Sweep::DedupeKeys = what {
         let sql = "DELETE FROM dedupe_keys WHERE key IN (SELECT key FROM dedupe_keys WHERE stamp < ?1 LIMIT +?2)";

@@ -11,7 +11,9 @@ on_each_back_end! {
     only_ended_tasks_that_no_parent_needs_are_deleted,
     a_childs_ancestry_can_be_read_while_its_link_lasts,
     a_purge_leaves_no_row_of_its_caller_and_all_of_anothers,
+    a_memorys_changes_go_with_a_snapshot_a_sweep_and_a_purge,
     retention_removes_a_webhooks_failure,
+    a_caller_whose_tasks_are_gone_leaves_no_count,
 }
 
 /// A finished task that has `text` in every kind of row.
@@ -23,7 +25,7 @@ fn task_of(caller: &str, text: &[u8]) -> Write {
         Row { seq: 2, only_chunks: true, body: text.into() },
     ];
     write.checkpoint = Some(text.into());
-    write.memory = Some(text.into());
+    write.memory = Some(MemoryWrite::snapshot(None, text.into()));
     write.webhook = Some(Webhook { body: text.into(), ..webhook(write.head.id, "a", 0, None) });
     let key = write.head.id.to_string();
     write.with_dedupe_key(&key, 1)
@@ -53,7 +55,13 @@ impl dyn Store {
         let random = || Uuid::new_v4().simple().to_string();
         let marker = random();
         let text = |n| marker.clone() + &String::from_iter((0..n * 20).map(|_| random()));
-        (self.put_all((0..20).map(|n| task_of(caller, text(n).as_bytes()))).await, marker)
+        (
+            self.put_all((0..20).map(|n| {
+                task_of(caller, text(n).as_bytes()).with(|it| it.head.context_id = n.to_string())
+            }))
+            .await,
+            marker,
+        )
     }
 }
 
@@ -100,7 +108,8 @@ async fn a_childs_ancestry_can_be_read_while_its_link_lasts(site: Site) {
 
 async fn a_purge_leaves_no_row_of_its_caller_and_all_of_anothers(site: Site) {
     // On PostgreSQL, a second opening mostly counts in another slot.
-    let writes = ["alice", "alice", "b/alice"].map(|caller| task_of(caller, b"text"));
+    let mut writes = ["alice", "alice", "b/alice"].map(|caller| task_of(caller, b"text"));
+    writes[1].memory = None;
     let keys = writes.each_ref().map(|it| it.webhook.clone().unwrap().key);
     let heads = site.open().await.put_all(writes).await;
     let store = site.open().await;
@@ -129,6 +138,32 @@ async fn a_purge_leaves_no_row_of_its_caller_and_all_of_anothers(site: Site) {
     }
 }
 
+async fn a_memorys_changes_go_with_a_snapshot_a_sweep_and_a_purge(site: Site) {
+    let store = site.open().await;
+    let save = async |base, number| {
+        let memory = MemoryWrite { number, ..MemoryWrite::snapshot(base, vec![number as u8]) };
+        let version = memory.version;
+        let head = store.put(Write { memory: Some(memory), ..create(Completed, 1) }).await;
+        (head, Some(version))
+    };
+    for is_purged in [true, false] {
+        let (head, mut version) = save(None, 0).await;
+        for number in [1, 2, 3, 0, 1, 2] {
+            version = save(version, number).await.1;
+        }
+        let stored = store.memory(&head.scope, &head.context_id).await.unwrap().unwrap();
+        assert_eq!((stored.snapshot, stored.change_count), (vec![0], 2));
+        assert_eq!(stored.changes, [[1], [2]]);
+        if is_purged {
+            store.purge(&head.scope.caller, &[]).await.unwrap();
+        } else {
+            store.sweep(Sweep::FinishedTasks, 9, 99).await.unwrap();
+            store.sweep(Sweep::Memories, 9, 99).await.unwrap();
+        }
+        assert_eq!(site.rows_of("memory_changes").await, 0);
+    }
+}
+
 async fn retention_removes_a_webhooks_failure(site: Site) {
     let store = site.open().await;
     let write = task_of("alice", b"text");
@@ -138,6 +173,15 @@ async fn retention_removes_a_webhooks_failure(site: Site) {
     assert_eq!(site.rows_of("webhook_failures").await, 1);
     assert_eq!(store.sweep(Sweep::FinishedTasks, 9, 9).await.unwrap(), 1);
     assert_eq!(site.rows_of("webhook_failures").await, 0);
+}
+
+async fn a_caller_whose_tasks_are_gone_leaves_no_count(site: Site) {
+    let store = site.open().await;
+    store.put_all([task_of("gone", b"text"), create(InputRequired, 1)]).await;
+    store.sweep(Sweep::FinishedTasks, 9, 9).await.unwrap();
+    assert_eq!(store.sweep(Sweep::EmptyCounts, 0, 9).await.unwrap(), 1);
+    assert_eq!(site.rows_of("counts").await, 1);
+    assert_eq!(store.counts().await, [(InputRequired, 1)]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
