@@ -47,7 +47,7 @@ pub use protocols::GrpcService;
 pub use protocols::SigningKey;
 pub use runtime::{
     Abandoned, AbandonedStep, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming,
-    Limit, Outcome, ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
+    Limit, Outcome, Overlap, ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
     Verification,
 };
 #[cfg(feature = "tls")]

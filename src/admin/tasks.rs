@@ -64,7 +64,13 @@ impl Admin {
         let summary = summary(&head);
         let agent = self.replica().agents.get(&head.scope.agent);
         let is_waiting = matches!(summary.activity(), Activity::Queued | Activity::Parked);
+        let lines = self.handler.tasks.replica.store.conversations();
+        let ahead = match is_waiting {
+            true => lines.line(&head.scope, &head.context_id, head.id).await?.waits_for(),
+            false => None,
+        };
         let mut details = TaskDetails {
+            waits_for_task_id: ahead.map(|id| id.to_string()).unwrap_or_default(),
             summary: Some(summary),
             waits_for_resume: is_waiting && agent.is_some_and(|it| it.capacity.load().is_paused),
             status_text: said.map(excerpt).unwrap_or_default(),
@@ -158,6 +164,12 @@ pub(super) fn summary(head: &Head) -> TaskSummary {
         None => Activity::Unspecified,
         Some(Phase::Queued) => Activity::Queued,
         Some(Phase::Running | Phase::Canceling) => Activity::Running,
+        // A message that has never started is parked while it waits for its conversation.
+        Some(Phase::Parked)
+            if head.attempts == 0 && head.at.state == crate::proto::TaskState::Submitted =>
+        {
+            Activity::Queued
+        }
         Some(Phase::Parked) => Activity::Parked,
     };
     // The id holds the millisecond in which it was made.

@@ -26,6 +26,10 @@ use crate::{Agent, AgentResult, BoxError, Stopped, TaskHandle, Turn};
 pub struct Demo;
 
 impl Agent for Demo {
+    fn uses_memory(&self) -> Option<bool> {
+        Some(false)
+    }
+
     async fn run(&self, turn: Turn) -> AgentResult {
         // A follow-up belongs to whatever the task's first message asked for.
         let opening = turn.task().and_then(|task| task.history.first()).unwrap_or(turn.message());

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use a2ad::agents::{Demo, Program, Upstream, Workers};
 use a2ad::proto::{AgentCard, AgentSkill};
-use a2ad::{AgentConfig, BoxError};
+use a2ad::{AgentConfig, BoxError, Overlap};
 use clap::Args;
 use clap::builder::BoolishValueParser;
 
@@ -85,6 +85,9 @@ pub(super) struct AgentSettings {
     /// Turns that may wait beyond that [default: 1000]
     #[arg(long, value_name = "N")]
     queue: Option<usize>,
+    /// For a message to a busy conversation: queue, interrupt, reject or parallel [default: queue if the agent uses memory, else parallel]
+    #[arg(long, value_name = "MODE")]
+    overlap: Option<Overlap>,
     /// Fail a turn that runs longer than this [default: never]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     timeout: Option<Duration>,
@@ -126,7 +129,7 @@ impl AgentSettings {
             agent = agent.extended_card(super::card::read(file)?);
         }
         pass!(agent, self, concurrency, queue, timeout, max_attempts, join_text);
-        pass!(agent, self, input_history, input_artifacts);
+        pass!(agent, self, input_history, input_artifacts, overlap);
         let agent = self.calls.iter().map(|name| name.trim()).fold(agent, AgentConfig::calls);
         Ok(callers(&self.allow_caller).iter().fold(agent, AgentConfig::allow_caller))
     }

@@ -131,6 +131,15 @@ impl Attempt {
             unfinished_files: Default::default(),
         };
         attempt.run_agent(Turn(incoming), quota).instrument(span).await;
+        // A turn that was stopped or has failed may not have come to its use of the memory.
+        if attempt.turn.stop.reason() == Some(StopReason::Ended)
+            && attempt
+                .turn
+                .writer
+                .read(|it| it.progress.at.state != crate::proto::TaskState::Failed)
+        {
+            attempt.turn.agent.habits.note_memory_use(false);
+        }
         if attempt.only_reads_memory.load(Ordering::Relaxed)
             && !attempt.turn.writer.read(|it| it.progress.has_task())
         {

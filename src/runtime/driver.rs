@@ -16,7 +16,7 @@ use crate::basics::budget::Reservation;
 use crate::basics::offload::offload_if;
 use crate::basics::supervise::catch_panic;
 use crate::error::{Error, Kind, Result};
-use crate::store::{Head, Version};
+use crate::store::{Head, LineEntry, Version};
 use crate::task::{
     Artifacts, Input, Phase, Rerun, StopReason, TurnRequest, TurnState, View, WaitChange,
 };
@@ -39,6 +39,7 @@ pub(super) fn start_new(
     writer: &Arc<TaskWriter>,
     request: Arc<TurnRequest>,
     admission: Admission,
+    line_entry: Option<LineEntry>,
 ) -> Result<WriteId, Refused> {
     let (permit, place) = match admission {
         Admission::Start(permit) => (Some(permit), None),
@@ -47,8 +48,11 @@ pub(super) fn start_new(
     let after = request.after;
     let input = Input::Message { request: request.clone(), after, has_slot: permit.is_some() };
     let is_resumable = agent.code.is_resumable();
-    let (write, _) =
-        writer.apply(None, input, Staged { place, is_resumable, ..Staged::default() })?;
+    let (write, _) = writer.apply(
+        None,
+        input,
+        Staged { line_entry, place, is_resumable, ..Staged::default() },
+    )?;
     if let Some(permit) = permit {
         let turn = TurnDriver::new(agent.clone(), writer.clone());
         spawn_for(writer.clone(), turn.run_new(request, permit));
@@ -200,6 +204,7 @@ impl TurnDriver {
     /// Runs a turn from the queue. Reading it back may wait for memory, so its attempt is counted only
     /// after that. A crash or a drain meanwhile costs it nothing.
     async fn run_acquired(self, permit: Permit) -> Option<()> {
+        let line_entry = self.pass_line().await?;
         let draining = &self.replica().shutdown.draining;
         let read = draining.run_until_cancelled(self.retry_or_fail(|| self.read_prior(None))).await;
         let Some(read) = read else { return self.apply(Input::PutBack) };
@@ -207,7 +212,7 @@ impl TurnDriver {
         let wait = prior.waits.look(clock());
         let start = Input::Start { wait, rejoins: self.agent.code.rejoins() };
         let is_resumable = self.agent.code.is_resumable();
-        self.apply_with(start, Staged { is_resumable, ..Staged::default() })?;
+        self.apply_with(start, Staged { line_entry, is_resumable, ..Staged::default() })?;
         if let Some(WaitChange::End { woken_by, seen }) = wait {
             prior.woken_by = Some(woken_by);
             prior.waits.seen = seen;
@@ -340,7 +345,7 @@ impl TurnDriver {
         self.apply_with(input, Staged::default())
     }
 
-    fn apply_with(&self, input: Input, staged: Staged) -> Option<()> {
+    pub(super) fn apply_with(&self, input: Input, staged: Staged) -> Option<()> {
         match self.write(input, staged) {
             Ok(()) => return Some(()),
             Err(Refused::NotAllowed) => {}

@@ -18,6 +18,7 @@ pub(crate) trait DynAgent: Send + Sync {
     fn is_resumable(&self) -> bool;
     fn rejoins(&self) -> bool;
     fn reads_past(&self) -> bool;
+    fn uses_memory(&self) -> Option<bool>;
     fn abandon(&self, task: Abandoned) -> BoxFuture<'_, Result<(), BoxError>>;
 }
 
@@ -56,6 +57,10 @@ impl<A: Agent> DynAgent for A {
 
     fn reads_past(&self) -> bool {
         Agent::reads_past(self)
+    }
+
+    fn uses_memory(&self) -> Option<bool> {
+        Agent::uses_memory(self)
     }
 
     fn abandon(&self, task: Abandoned) -> BoxFuture<'_, Result<(), BoxError>> {

@@ -14,14 +14,16 @@ use crate::basics::supervise::catch_panic;
 use crate::error::{BoxError, Error, Kind, Result, chain};
 use crate::proto::TaskState;
 use crate::store::{Head, Scope};
-use crate::task::{Input, StopReason};
+use crate::task::{Input, StopReason, TurnRequest};
 
 /// How long an agent has to call off work that goes on elsewhere.
 const ABANDON_TIMEOUT: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, PartialEq)]
 enum Cause {
     Cancel,
+    /// A later message interrupts this one, which may not have become a task.
+    Interrupt(Arc<TurnRequest>),
     Damage,
     /// A purge cancels tasks. This is for a message that its agent has not yet decided on.
     #[cfg(feature = "admin")]
@@ -29,9 +31,10 @@ enum Cause {
 }
 
 impl Cause {
-    fn input(self) -> Input {
+    fn input(&self) -> Input {
         match self {
             Self::Cancel => Input::Cancel,
+            Self::Interrupt(request) => Input::Interrupt(request.clone()),
             Self::Damage => Input::Fail(StopReason::Failed, DAMAGED.into()),
             #[cfg(feature = "admin")]
             Self::Purge => {
@@ -62,6 +65,20 @@ pub(crate) async fn cancel(replica: &Arc<Replica>, scope: Scope, task: Uuid) -> 
     Ok(head)
 }
 
+/// Makes a canceled task of a message that its agent has not yet decided on.
+pub(super) async fn cancel_undecided(replica: &Arc<Replica>, head: &Head) -> Result<Head> {
+    let _tracked = replica.shutdown.tracker.token();
+    let (request, _reserved) = match replica.reader.request(&head.scope, head.id).await {
+        Ok(read) => read,
+        // The request goes with the turn, which may have ended by itself.
+        Err(error) => {
+            return replica.store.head(head.id).await?.filter(Head::has_ended).ok_or(error);
+        }
+    };
+    let ending = end(replica, &head.scope, head.id, Cause::Interrupt(request));
+    replica.health().unless_down(ending).await?
+}
+
 pub(super) async fn fail_damaged(replica: &Arc<Replica>, head: &Head) -> Result<Head> {
     end(replica, &head.scope, head.id, Cause::Damage).await
 }
@@ -80,6 +97,9 @@ async fn end(replica: &Arc<Replica>, scope: &Scope, task: Uuid, cause: Cause) ->
         let mut head = match cause {
             #[cfg(feature = "admin")]
             Cause::Purge => replica.store.head(task).await?.ok_or_else(Error::task_not_found)?,
+            Cause::Interrupt(_) => {
+                replica.store.head(task).await?.ok_or_else(Error::task_not_found)?
+            }
             _ => replica.reader.head(scope, task).await?,
         };
         if head.has_ended() {

@@ -6,15 +6,18 @@ use std::time::Duration;
 use prost::Message as _;
 use uuid::Uuid;
 
-use super::queue::{Admission, admit, admit_accepted};
+use super::conversation::Arrival;
+use super::queue::{Admission, admit, admit_accepted, admit_to_line};
 use super::{
-    COPIES_IN_A_TURN, Follower, NewChild, Read, Refused, Replica, ServedAgent, TaskWriter, driver,
-    parse_task_id,
+    COPIES_IN_A_TURN, Follower, NewChild, Overlap, Read, Refused, Replica, ServedAgent, TaskWriter,
+    driver, parse_task_id,
 };
 use crate::basics::budget::Reservation;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{Message, Role};
-use crate::store::{ChildLink, Head, Scope, WEBHOOKS_PER_TASK, new_context_id};
+use crate::store::{
+    ChildLink, EntryKind, Head, Scope, WEBHOOKS_PER_TASK, is_named_after, new_context_id,
+};
 use crate::task::{AnswerId, Artifacts, TurnRequest, View};
 
 /// How often an operation starts over after losing a race for its task.
@@ -90,9 +93,10 @@ impl Intake<'_> {
         {
             return Ok(started);
         }
-        for _ in 0..RACE_RETRIES {
-            let refusal = match self.try_send(&scope, &mut request, delivery, Some(&reserved)).await
-            {
+        let mut arrival = Arrival::Hopeful;
+        for tries in 1..=RACE_RETRIES {
+            let sent = self.try_send(&scope, &mut request, delivery, Some(&reserved), arrival);
+            let refusal = match sent.await {
                 Ok(Some(started)) => return Ok(started),
                 Ok(None) => None,
                 Err(refusal) => Some(refusal),
@@ -101,7 +105,15 @@ impl Intake<'_> {
             if let Some(started) = earlier.await? {
                 return Ok(started);
             }
-            if let Some(refusal) = refusal {
+            // A message that interrupts makes room for itself, so a limit does not keep it out.
+            let may_interrupt =
+                arrival == Arrival::Hopeful && self.agent.overlap() == Some(Overlap::Interrupt);
+            if refusal.as_ref().is_none_or(|it| it.kind == Kind::TooMany && may_interrupt) {
+                let lost_claims = if refusal.is_none() { tries } else { 0 };
+                arrival = Box::pin(self.arrival_after_loss(&scope, &request, lost_claims)).await?;
+            }
+            if let Some(refusal) = refusal.filter(|_| !(may_interrupt && arrival == Arrival::Late))
+            {
                 return Err(refusal);
             }
             // A shared store may have taken the write and lost its answer, and by now have swept its key.
@@ -123,7 +135,11 @@ impl Intake<'_> {
         let writer = self.new_task(scope, &mut request)?;
         let child = NewChild::new(link, writer.clone());
         let mut reserved = self.replica.reader.budget.open(&scope.caller);
-        let can_start = !self.replica.shutdown.draining.is_cancelled()
+        let is_founder = is_named_after(&request.message.context_id, writer.id);
+        let entry =
+            self.agent.line_entry(if is_founder { Arrival::Entitled } else { Arrival::Accepted });
+        let can_start = !entry.is_some_and(|it| it.may_wait())
+            && !self.replica.shutdown.draining.is_cancelled()
             && reserved.try_resize(COPIES_IN_A_TURN * request.encoded_len()).is_ok();
         let mut admission = match can_start {
             true => admit_accepted(self.agent, &writer, true),
@@ -132,7 +148,7 @@ impl Intake<'_> {
         if let Admission::Start(permit) = &mut admission {
             permit.reserved = Some(reserved.into());
         }
-        match driver::start_new(self.agent, &writer, request.into(), admission) {
+        match driver::start_new(self.agent, &writer, request.into(), admission, entry) {
             Ok(_) => Ok(child),
             Err(Refused::Invalid(error)) => Err(error),
             Err(Refused::NotAllowed) => Err(Error::draining()),
@@ -145,7 +161,8 @@ impl Intake<'_> {
         scope: &Scope,
         mut request: Arc<TurnRequest>,
     ) -> Result<bool> {
-        match self.try_send(scope, &mut request, Delivery::Immediate, None).await {
+        match self.try_send(scope, &mut request, Delivery::Immediate, None, Arrival::Accepted).await
+        {
             Ok(Some(_)) => Ok(true),
             // The write may have been stored, and only the store's answer lost.
             Ok(None) => {
@@ -170,19 +187,27 @@ impl Intake<'_> {
         request: &mut Arc<TurnRequest>,
         delivery: Delivery,
         from_client: Option<&Arc<Reservation>>,
+        arrival: Arrival,
     ) -> Result<Option<Started>> {
         let head = match request.message.task_id.is_empty() {
             true => None,
             false => Some(Box::pin(self.read_answered(scope, Arc::make_mut(request))).await?),
         };
         let replaces = head.as_ref().is_some_and(|it| it.turn.is_some());
+        let begins_context = request.message.context_id.is_empty();
         let writer = match head {
             Some(head) => TaskWriter::for_task(self.replica, head),
             None => self.new_task(scope, Arc::make_mut(request))?,
         };
-        let mut admission = match from_client {
-            Some(reserved) => admit(self.agent, &writer, replaces, reserved)?,
-            None => admit_accepted(self.agent, &writer, true),
+        let entry = self.agent.line_entry(if begins_context { Arrival::Entitled } else { arrival });
+        let mut admission = match (from_client, entry.filter(|it| it.may_wait())) {
+            (Some(reserved), Some(entry)) => {
+                let replaces = replaces || entry.kind == EntryKind::Interrupt;
+                admit_to_line(self.agent, &writer, replaces, reserved)?
+            }
+            (Some(reserved), None) => admit(self.agent, &writer, replaces, reserved)?,
+            (None, Some(_)) => Admission::Queue(None),
+            (None, None) => admit_accepted(self.agent, &writer, true),
         };
         if let Admission::Start(permit) = &mut admission {
             permit.batches_output = delivery == Delivery::Blocking;
@@ -194,7 +219,7 @@ impl Intake<'_> {
         }
         let waiting = Some(WaitingClient(writer.clone()));
         let health = &self.replica.reader.health;
-        let won = match driver::start_new(self.agent, &writer, request.clone(), admission) {
+        let won = match driver::start_new(self.agent, &writer, request.clone(), admission, entry) {
             Ok(write) => health.unless_down(writer.committed(write)).await?,
             Err(Refused::NotAllowed) => false,
             Err(Refused::Invalid(error)) => return Err(error),

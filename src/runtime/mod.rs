@@ -6,6 +6,7 @@ mod attempt;
 mod change_poller;
 mod children;
 mod clock;
+mod conversation;
 mod damage_handler;
 mod driver;
 mod dyn_agent;
@@ -26,6 +27,7 @@ mod tests;
 mod verify;
 pub(crate) mod worker_slots;
 
+pub use agents::Overlap;
 pub use api::{
     Abandoned, AbandonedStep, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming,
     Outcome, ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn,

@@ -29,6 +29,8 @@ pub(crate) struct Replica {
     pub(crate) webhook_quota: Arc<Quota>,
     /// Makes the dispatcher look for work now. Without it, the next poll finds the same work.
     pub(crate) look_for_work: Arc<Notify>,
+    /// Signals that something new is known of an agent, which the other replicas need to hear.
+    pub(super) habits_changed: Arc<Notify>,
     pub(super) runtime: Handle,
     /// The store bounds how many webhooks there can be.
     due_webhooks: mpsc::UnboundedSender<DueWebhook>,
@@ -78,6 +80,7 @@ impl Replica {
             turn_quota: Quota::new("running tasks", limits.caller_turns),
             webhook_quota: Quota::new("webhooks", limits.caller_webhooks),
             look_for_work: Arc::default(),
+            habits_changed: Arc::default(),
             runtime: Handle::current(),
             due_webhooks,
             needs_rescan: AtomicBool::new(false),

@@ -102,7 +102,8 @@ impl StatusReporter {
 
     pub(crate) async fn run(self: Arc<Self>) {
         // Counting may wait behind clients' calls, which must not delay an operator's pause.
-        tokio::join!(self.keep_reporting(), self.keep_counting());
+        let sharing = super::keep_sharing_habits(&self.replica);
+        tokio::join!(self.keep_reporting(), self.keep_counting(), sharing);
     }
 
     async fn keep_reporting(&self) {

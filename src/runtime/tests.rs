@@ -73,6 +73,7 @@ impl Log {
             callees: Vec::new(),
             description: description.into(),
             capacity,
+            habits: super::Habits::new(&self.replica),
             workers: None,
             standing: Standing::Served.into(),
         })

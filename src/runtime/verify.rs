@@ -167,6 +167,13 @@ async fn damage_in_turn(store: &dyn Store, head: &Head) -> StoreResult<Option<St
         state => state?.awaited,
     };
     let disagrees = turn.phase == Phase::Parked && awaited.is_some_and(|it| it.until != turn.due);
+    if disagrees {
+        // A turn whose wait is over is parked again while it waits for its conversation.
+        let line = store.conversations().line(&head.scope, &head.context_id, head.id).await?;
+        if line.waits_for().is_some() {
+            return Ok(None);
+        }
+    }
     Ok(disagrees.then(|| "its timer does not agree with its wait".into()))
 }
 

@@ -9,7 +9,7 @@ use crate::auth::check_entry;
 use crate::error::SetupError;
 use crate::proto::AgentCard;
 use crate::protocols::is_agent_name;
-use crate::runtime::{Agent, DynAgent, Rules, WorkerHost};
+use crate::runtime::{Agent, DynAgent, Overlap, Rules, WorkerHost};
 
 /// An agent and how it is served. A bare agent converts into one with the defaults.
 #[must_use]
@@ -88,6 +88,13 @@ impl AgentConfig {
     /// How many more turns may wait as submitted tasks on each replica. The default is 1,000.
     pub fn queue(mut self, turns: usize) -> Self {
         self.rules.queue = turns;
+        self
+    }
+
+    /// What happens to a message for a conversation that has a running turn. It wins over what workers
+    /// declare. By default it is queued if the agent [uses memory](Agent::uses_memory), and else runs at once.
+    pub fn overlap(mut self, overlap: Overlap) -> Self {
+        self.rules.overlap = Some(overlap);
         self
     }
 

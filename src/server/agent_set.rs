@@ -12,7 +12,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::AgentConfig;
 use crate::error::SetupError;
 use crate::runtime::{
-    Capacity, Description, HostContext, LocalControl, Replica, ServedAgent, Standing,
+    Capacity, Description, Habits, HostContext, LocalControl, Replica, ServedAgent, Standing,
     StatusReporter, WorkerHost, clock, count_stored_messages,
 };
 use crate::transport::RequestHandler;
@@ -148,11 +148,13 @@ impl AgentSet {
                 Capacity::new(name.clone(), config.rules.concurrency, replica.look_for_work.clone())
             }
         };
+        let habits = earlier.map_or_else(|| Habits::new(replica), |it| it.agent.habits.clone());
         let earlier_host = earlier.and_then(|it| it.host.clone());
         if let Some(host) = &config.workers {
             let context = HostContext {
                 agent: config.name.clone(),
                 capacity: capacity.clone(),
+                habits: habits.clone(),
                 lease: self.lease,
                 size_limit: self.handler.size_limit,
                 draining: replica.shutdown.draining.clone(),
@@ -180,6 +182,7 @@ impl AgentSet {
             callees: config.callees.clone(),
             description,
             capacity,
+            habits,
             workers: config.workers.clone(),
             standing: Standing::Served.into(),
         });

@@ -1,6 +1,7 @@
 //! Stores the tasks' logs and their index. A back end keeps opaque rows, and knows no task rules.
 
 mod checksum;
+mod conversations;
 mod error;
 mod format;
 mod health;
@@ -28,6 +29,7 @@ use tonic::async_trait;
 use uuid::Uuid;
 
 pub(crate) use checksum::Subject;
+pub(crate) use conversations::*;
 pub(crate) use error::{StoreError, StoreResult};
 pub(crate) use health::StoreHealth;
 pub(crate) use inspect::*;
@@ -75,14 +77,16 @@ pub(crate) trait Store: Send + Sync {
         None
     }
 
+    fn conversations(&self) -> &dyn ConversationStore;
+
     fn status(&self) -> &dyn StatusStore;
 
     #[cfg(feature = "admin")]
     fn operator(&self) -> &dyn OperatorStore;
 
     /// Makes a batch durable, and returns the tasks whose writes lost a race: their base is stale,
-    /// their dedupe key is taken, or their webhook no longer fits. Committing the same batch again
-    /// changes nothing.
+    /// their dedupe key or their conversation is taken, or their webhook no longer fits. Committing the
+    /// same batch again changes nothing.
     async fn commit(&self, batch: &Batch) -> StoreResult<Vec<Uuid>>;
 
     /// Stores some meaningless bytes, to find out whether a store that refused writes takes them again.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::{AdoptedChild, ChildLink, StepRow, StoredTurn, Subject, UsageRow};
+use super::{AdoptedChild, ChildLink, LineEntry, StepRow, StoredTurn, Subject, UsageRow};
 use crate::proto::TaskState;
 use crate::task::{ChildCounts, Position, WaitChange, WebhookConfig};
 
@@ -113,6 +113,9 @@ pub(crate) struct Write {
     pub(crate) head: Head,
     /// The head that this replaces; `None` for a new task.
     pub(crate) base: Option<Base>,
+    pub(crate) line_entry: Option<LineEntry>,
+    /// This is false if the turn is known to be in no line, which saves looking for it there.
+    pub(crate) may_be_in_line: bool,
     pub(crate) rows: Vec<Row>,
     /// Replaces [`Note::TurnRequest`]. A write without one deletes that note if the task has no turn,
     /// unless a retry may need it: the task has steps, or has ended without success.
@@ -145,6 +148,8 @@ impl Write {
         Self {
             head,
             base,
+            line_entry: None,
+            may_be_in_line: true,
             rows: Vec::new(),
             request: None,
             checkpoint: None,

@@ -67,7 +67,7 @@ pub(crate) struct Work {
     /// Turns whose owner was gone, in the phase that they had. After [`Demand::lists_own`] these
     /// include the turns that the replica owned before the call, under the version that they had.
     pub(crate) lost: Vec<Head>,
-    /// Unfinished children whose parent has ended. They have not changed their owner.
+    /// Unfinished children whose parent has ended, and interrupted turns. They have not changed their owner.
     pub(crate) orphans: Vec<Head>,
     pub(crate) webhooks: Vec<WebhookKey>,
     /// Whether a limit was reached, so that more parked turns may be due, or more work be lost.

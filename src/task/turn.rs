@@ -52,6 +52,8 @@ pub(crate) enum Input {
     Message { request: Arc<TurnRequest>, after: i64, has_slot: bool },
     /// A client cancels the task.
     Cancel,
+    /// A later message cancels the turn of this request, which may have no task yet.
+    Interrupt(Arc<TurnRequest>),
     /// The agent accepts the message.
     Accept,
     /// The agent answers with a message.
@@ -182,11 +184,8 @@ impl TurnState {
             {
                 answer(request, has_slot)
             }
-            (_, Input::Cancel) if is_open && at.seq > 0 => {
-                let canceled = append_status(TaskState::Canceled, None);
-                let log = Effect::LogEnding("the task was canceled");
-                (Done, vec![canceled, Effect::Stop(StopReason::Canceled), log, Effect::Abandon])
-            }
+            (_, Input::Cancel | Input::Interrupt(_)) if is_open && at.seq > 0 => cancel(),
+            (_, Input::Interrupt(request)) if is_open => with_task(&request, cancel()),
 
             // Inputs from the agent.
             (Undecided { request, attempt }, Input::Accept | Input::DecisionOverdue) => {
@@ -370,6 +369,12 @@ fn answer(request: Arc<TurnRequest>, has_slot: bool) -> Transition {
 fn forgetting(request: Arc<TurnRequest>, (state, mut effects): Transition) -> Transition {
     effects.push(Effect::ForgetMessage(request));
     (state, effects)
+}
+
+fn cancel() -> Transition {
+    let canceled = append_status(TaskState::Canceled, None);
+    let log = Effect::LogEnding("the task was canceled");
+    (TurnState::Done, vec![canceled, Effect::Stop(StopReason::Canceled), log, Effect::Abandon])
 }
 
 pub(super) fn fail(why: StopReason, text: String) -> Transition {

@@ -19,6 +19,7 @@ mod children;
 mod cli;
 mod commands;
 mod config;
+mod conversations;
 mod damage;
 mod deadlines;
 mod dedupe;

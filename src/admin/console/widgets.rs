@@ -85,9 +85,15 @@ pub(super) fn task_link(task_id: &str) -> Markup {
     html! { a .id href=(links::task(task_id)) title=(task_id) { (id(task_id)) } }
 }
 
-/// Says why a task waits, if that is because its agent is paused.
+/// Says why a task waits, if that is because its agent is paused or its conversation is busy.
 pub(super) fn pause_notice(task: &TaskSummary, details: &TaskDetails) -> Markup {
     html! {
+        @if !details.waits_for_task_id.is_empty() {
+            p id={ "busy-" (task.id) } .warning {
+                "This task waits for its conversation, which is busy with the task "
+                code { (details.waits_for_task_id) } "."
+            }
+        }
         @if details.waits_for_resume {
             p id={ "paused-" (task.id) } .warning {
                 "The " (agent_name(&task.agent)) " agent is paused, so this task waits until it is "

@@ -63,6 +63,13 @@ impl Agent for Program {
         matches!(self.protocol, Protocol::Json)
     }
 
+    fn uses_memory(&self) -> Option<bool> {
+        match self.protocol {
+            Protocol::Text | Protocol::File(_) => Some(false),
+            Protocol::Json => None,
+        }
+    }
+
     fn concurrency(&self) -> usize {
         16
     }

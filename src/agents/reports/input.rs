@@ -33,7 +33,7 @@ pub(in crate::agents) struct TurnInput<'a> {
 
 impl<'a> TurnInput<'a> {
     pub(in crate::agents) async fn read(turn: &'a Incoming) -> Result<Self, Stopped> {
-        let memory = turn.memory_text().await?;
+        let memory = turn.memory_for_input().await?;
         Ok(Self {
             message: turn.message(),
             task_id: turn.task_id(),

@@ -186,6 +186,11 @@ impl Upstream {
 }
 
 impl Agent for Upstream {
+    /// Its memory only names the upstream's context, which needs no order of turns.
+    fn uses_memory(&self) -> Option<bool> {
+        Some(false)
+    }
+
     async fn run(&self, turn: Turn) -> AgentResult {
         start::run(&self.with_answer_memory(AnswerMemory::new(turn.allowance())), turn).await
     }

@@ -79,6 +79,7 @@ pub(super) fn open(
     if context.draining.is_cancelled() {
         return Err(Error::draining().into());
     }
+    context.habits.hear(&hello);
     let (outbox, mut unsent) = mpsc::unbounded_channel();
     let worker = Arc::new(Worker {
         name: format!("{:.100}", hello.name),

@@ -121,6 +121,9 @@ impl Reporter for RunningTurn<'_> {
             self.assignment.is_suspect = false;
             self.assignment.worker.suspects.remove(self.assignment.id);
         }
+        if frame.reads_memory {
+            turn.note_memory_use();
+        }
         let size = frame.encoded_len();
         if size > HEAVY_BYTES {
             // The report keeps its share of the backlog meanwhile, so the worker is not read from.

@@ -132,6 +132,9 @@ fn overview(details: &TaskDetails) -> String {
     let task = details.summary.clone().unwrap_or_default();
     let time = |time| format!("{} ({})", words::time(time), words::age(time));
     let mut activity = words::activity(task.activity());
+    if !details.waits_for_task_id.is_empty() {
+        activity += &format!("; its conversation is busy with {}", details.waits_for_task_id);
+    }
     if details.waits_for_resume {
         let agent = if task.agent.is_empty() { "'(default)'" } else { &task.agent };
         activity += &format!("; its agent is paused until `a2ad agents resume {agent}`");

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{Description, WorkerHost};
+use super::{Description, Habits, Overlap, WorkerHost};
 use crate::auth::AllowedCallers;
 use crate::runtime::{Capacity, DynAgent};
 use crate::task::{Artifacts, View};
@@ -22,6 +22,8 @@ pub(crate) struct ServedAgent {
     pub(crate) description: Arc<Description>,
     /// All the agents that have had this name share this.
     pub(crate) capacity: Arc<Capacity>,
+    /// They share this too.
+    pub(crate) habits: Arc<Habits>,
     /// If the agent has this, its slots are those of its workers, so a replica may have none.
     pub(crate) workers: Option<Arc<dyn WorkerHost>>,
     pub(crate) standing: Mutex<Standing>,
@@ -52,6 +54,7 @@ impl ServedAgent {
 pub(crate) struct Rules {
     pub(crate) concurrency: usize,
     pub(crate) queue: usize,
+    pub(crate) overlap: Option<Overlap>,
     pub(crate) timeout: Option<Duration>,
     /// Without this, only a resumable turn runs again.
     pub(crate) max_attempts: Option<u32>,

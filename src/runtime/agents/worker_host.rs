@@ -12,7 +12,7 @@ use tonic::{Status, Streaming, async_trait};
 
 use crate::error::SetupError;
 use crate::proto::worker::{FromServer, FromWorker, Hello};
-use crate::runtime::Capacity;
+use crate::runtime::{Capacity, Habits};
 
 /// Completes when a worker is to get no more turns, with how its stream ends once it has finished those it has.
 /// An error means that its access is withdrawn.
@@ -58,6 +58,7 @@ pub(crate) struct Suspect {
 pub(crate) struct HostContext {
     pub(crate) agent: String,
     pub(crate) capacity: Arc<Capacity>,
+    pub(crate) habits: Arc<Habits>,
     pub(crate) lease: Duration,
     pub(crate) size_limit: usize,
     pub(crate) draining: CancellationToken,

@@ -53,6 +53,13 @@ pub trait Agent: Send + Sync + 'static {
         true
     }
 
+    /// Whether a conversation's turns depend on each other through its [memory](crate::Incoming::memory), so
+    /// that they are queued unless [`overlap`](crate::AgentConfig::overlap) is set. By default the
+    /// server learns this from what the turns do.
+    fn uses_memory(&self) -> Option<bool> {
+        None
+    }
+
     /// How many turns run at once on each replica, unless the
     /// [configuration](crate::AgentConfig::concurrency) says otherwise.
     fn concurrency(&self) -> usize {

@@ -127,6 +127,17 @@ impl Incoming {
 
     /// As [`memory`](Self::memory), but as it was written. It is `None` if there is none.
     pub async fn memory_text(&self) -> Result<Option<JsonText>, Stopped> {
+        self.note_memory_use();
+        self.memory_for_input().await
+    }
+
+    /// Records that the agent has read or written its memory.
+    pub(crate) fn note_memory_use(&self) {
+        self.attempt.turn.agent.habits.note_memory_use(true);
+    }
+
+    /// Reads the memory for an outside agent, which may never look at it.
+    pub(crate) async fn memory_for_input(&self) -> Result<Option<JsonText>, Stopped> {
         let turn = &self.attempt.turn;
         let context = self.context_id();
         // A context that this very message has begun has no past.
@@ -155,6 +166,7 @@ impl Incoming {
     /// As [`remember`](Self::remember), but the text is stored as it is. Anything but an object fails
     /// the task.
     pub fn remember_text(&self, memory: JsonText) {
+        self.note_memory_use();
         if !memory.as_str().trim_ascii_start().starts_with('{') {
             self.attempt.refuse("output", Error::invalid("memory", "must be an object"));
             return;

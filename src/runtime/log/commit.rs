@@ -74,6 +74,8 @@ impl InFlight {
             adopted: pending.adopted,
             head,
             base,
+            line_entry: pending.line_entry,
+            may_be_in_line: pending.may_be_in_line,
         };
         Some((write, Self { writer: Some(writer), id, run, children, place: pending.place }))
     }

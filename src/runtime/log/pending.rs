@@ -7,12 +7,14 @@ use uuid::Uuid;
 
 use super::TaskWriter;
 use crate::runtime::queue::Place;
-use crate::store::{AdoptedChild, ChildLink, DedupeKey, StepRow, UsageRow, Webhook};
+use crate::store::{AdoptedChild, ChildLink, DedupeKey, LineEntry, StepRow, UsageRow, Webhook};
 use crate::task::{Event, StopReason, TurnRequest, WaitChange};
 
 /// What the next commit stores beside the head.
 #[derive(Default)]
 pub(super) struct Pending {
+    pub(super) line_entry: Option<LineEntry>,
+    pub(super) may_be_in_line: bool,
     pub(super) events: Vec<Event>,
     pub(super) request: Option<Arc<TurnRequest>>,
     pub(super) checkpoint: Option<Vec<u8>>,
@@ -41,6 +43,7 @@ impl Pending {
 /// What goes into the same commit as an input.
 #[derive(Default)]
 pub(crate) struct Staged {
+    pub(crate) line_entry: Option<LineEntry>,
     pub(crate) checkpoint: Option<Vec<u8>>,
     pub(crate) memory: Option<Vec<u8>>,
     pub(crate) child: Option<Box<NewChild>>,

@@ -51,6 +51,7 @@ pub(crate) struct PendingTask {
     counted_bytes: usize,
     last_write: WriteId,
     last_committed: WriteId,
+    may_be_in_line: bool,
     is_held_back: bool,
     in_queue: bool,
     aborted: bool,
@@ -110,6 +111,7 @@ impl TaskWriter {
             counted_bytes: 0,
             last_write: WriteId(0),
             last_committed: WriteId(0),
+            may_be_in_line: base.is_some(),
             is_held_back: false,
             in_queue: false,
             aborted: false,
@@ -135,7 +137,7 @@ impl TaskWriter {
         self: &Arc<Self>,
         from: Option<&StopSignal>,
         input: Input,
-        Staged { checkpoint, memory, child, adopted, step, is_resumable, place }: Staged,
+        Staged { checkpoint, memory, child, adopted, step, is_resumable, place, line_entry }: Staged,
     ) -> Result<(WriteId, bool), Refused> {
         let mut task = self.task.lock();
         if from.is_some_and(|turn| turn.reason().is_some()) {
@@ -163,6 +165,10 @@ impl TaskWriter {
         if is_resumable && is_running && !task.losses.is_resumable {
             task.losses.is_resumable = true;
             task.write(0);
+        }
+        if line_entry.is_some() {
+            task.may_be_in_line = true;
+            task.write(0).line_entry = line_entry;
         }
         if place.is_some() {
             task.write(0).place = place;
@@ -353,6 +359,7 @@ impl TaskWriter {
     pub(super) fn take(&self) -> Option<(Head, Option<Base>, Pending, WriteId)> {
         let mut task = self.task.lock();
         let mut pending = task.pending.take()?;
+        pending.may_be_in_line = task.may_be_in_line;
         pending.wait.take_if(|_| task.turn.record().is_none());
         self.replica.writer.queue.shrink(std::mem::take(&mut task.counted_bytes));
         task.in_queue = false;

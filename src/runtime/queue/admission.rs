@@ -45,17 +45,8 @@ pub(in crate::runtime) fn admit(
     replaces: bool,
     reserved: &Arc<Reservation>,
 ) -> Result<Admission> {
-    let replica = &task.replica;
     let caller = &task.scope.caller;
-    // The token is taken before the check, so that a drain cannot miss this turn.
-    let tracked = replica.shutdown.tracker.token();
-    if replica.shutdown.draining.is_cancelled() {
-        return Err(Error::draining());
-    }
-    replica.health().check_writable()?;
-    replica.writer.check_room(reserved.bytes() <= SMALL)?;
-    let quotas = &replica.turn_quota;
-    let quota = if replaces { quotas.force(caller) } else { quotas.take(caller)? };
+    let (tracked, quota) = check_limits(task, replaces, reserved)?;
     if let Some(slot) = agent.capacity.slot_for_new_turn(caller, false) {
         let reserved = Some(reserved.clone());
         return Ok(Admission::Start(Permit {
@@ -69,6 +60,48 @@ pub(in crate::runtime) fn admit(
     let limit = if replaces { usize::MAX } else { agent.rules.queue };
     let place = agent.capacity.join_queue(task.id, caller, quota, limit);
     place.map(|place| Admission::Queue(Some(place))).ok_or_else(|| queue_is_full(agent))
+}
+
+/// Admits a client's message that is to wait for its conversation. It takes no slot, even a free one.
+pub(in crate::runtime) fn admit_to_line(
+    agent: &ServedAgent,
+    task: &TaskWriter,
+    replaces: bool,
+    reserved: &Reservation,
+) -> Result<Admission> {
+    let (_, quota) = check_limits(task, replaces, reserved)?;
+    let limit = if replaces { usize::MAX } else { agent.rules.queue };
+    let place = agent.capacity.join_line(task.id, &task.scope.caller, quota, limit);
+    place.map(|place| Admission::Queue(Some(place))).ok_or_else(|| {
+        Kind::TooMany.because(format!(
+            "the conversation is busy, and the agent's queue limit of {limit} is reached; try again"
+        ))
+    })
+}
+
+/// Counts a message again that was acquired, but has to go on waiting for its conversation.
+pub(in crate::runtime) fn place_in_line(agent: &ServedAgent, task: &TaskWriter) -> Option<Place> {
+    let caller = &task.scope.caller;
+    agent.capacity.join_line(task.id, caller, task.replica.turn_quota.force(caller), usize::MAX)
+}
+
+fn check_limits(
+    task: &TaskWriter,
+    replaces: bool,
+    reserved: &Reservation,
+) -> Result<(TaskTrackerToken, QuotaPermit)> {
+    let replica = &task.replica;
+    let caller = &task.scope.caller;
+    // The token is taken before the check, so that a drain cannot miss this turn.
+    let tracked = replica.shutdown.tracker.token();
+    if replica.shutdown.draining.is_cancelled() {
+        return Err(Error::draining());
+    }
+    replica.health().check_writable()?;
+    replica.writer.check_room(reserved.bytes() <= SMALL)?;
+    let quotas = &replica.turn_quota;
+    let quota = if replaces { quotas.force(caller) } else { quotas.take(caller)? };
+    Ok((tracked, quota))
 }
 
 /// Admits a turn that cannot be refused: a child's, or one that has been taken over.

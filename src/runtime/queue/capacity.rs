@@ -190,6 +190,23 @@ impl Capacity {
         Some(Place(is_new.then(|| (self.clone(), task))))
     }
 
+    /// Takes one of `limit` places for a message that waits for its conversation, and so needs no slot yet.
+    pub(super) fn join_line(
+        self: &Arc<Self>,
+        task: Uuid,
+        caller: &Arc<str>,
+        quota: QuotaPermit,
+        limit: usize,
+    ) -> Option<Place> {
+        let places = &mut self.state.lock().places;
+        if !places.has_room(caller, limit) {
+            return None;
+        }
+        let is_new = places.insert(task, caller, quota);
+        places.put_in_line(task);
+        Some(Place(is_new.then(|| (self.clone(), task))))
+    }
+
     /// Gives back the task's place, if it has one.
     pub(super) fn leave_queue(&self, task: Uuid) {
         self.with_places(|places| places.remove(task));
@@ -223,7 +240,7 @@ impl Capacity {
 impl State {
     /// How many turns are known to be queued. A place counts even before its turn is stored.
     fn waiting(&self) -> usize {
-        self.queued_in_store.max(self.places.len())
+        self.queued_in_store.max(self.places.needing_slots())
     }
 
     fn usable(&self, loans: usize) -> usize {

@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep};
 use super::Permit;
 use crate::error::Kind;
 use crate::runtime::clock::clock_after;
+use crate::runtime::end::cancel_undecided;
 use crate::runtime::{LeaseRenewer, Replica, ServedAgent, Standing, cancel, clock, driver};
 use crate::store::{AgentWork, Demand, Head, StoreError, Work};
 
@@ -177,10 +178,15 @@ impl Dispatcher {
     }
 }
 
-async fn cancel_orphan(replica: Arc<Replica>, Head { id, scope, .. }: Head) {
-    if let Err(cause) = cancel(&replica, scope, id).await
+async fn cancel_orphan(replica: Arc<Replica>, head: Head) {
+    let id = head.id;
+    let canceled = match head.is_task() {
+        true => cancel(&replica, head.scope, id).await,
+        false => cancel_undecided(&replica, &head).await,
+    };
+    if let Err(cause) = canceled
         && cause.kind != Kind::TaskNotCancelable
     {
-        tracing::warn!(task = %id, %cause, "cannot yet cancel a child whose parent has ended");
+        tracing::warn!(task = %id, %cause, "cannot yet cancel a task that was interrupted or whose parent has ended");
     }
 }

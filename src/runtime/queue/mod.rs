@@ -8,7 +8,9 @@ mod capacity;
 mod dispatcher;
 mod places;
 
-pub(super) use admission::{Admission, Permit, admit, admit_accepted};
+pub(super) use admission::{
+    Admission, Permit, admit, admit_accepted, admit_to_line, place_in_line,
+};
 pub(crate) use capacity::Capacity;
 pub(super) use capacity::{Loan, Place};
 pub(crate) use dispatcher::Dispatcher;
@@ -20,7 +22,8 @@ use crate::store::{Changed, StoreResult, StoredTurn, Write};
 use crate::task::Phase;
 
 /// Counts the messages that are queued already against the limits of an agent that this replica begins
-/// to serve. Otherwise each restart would let a full queue grow by its limit.
+/// to serve. Otherwise each restart would let a full queue grow by its limit. It also reads what is known
+/// of the agent, which decides whether its messages queue.
 pub(crate) async fn count_stored_messages(
     replica: &Replica,
     agent: &ServedAgent,
@@ -34,7 +37,14 @@ pub(crate) async fn count_stored_messages(
             place.keep();
         }
     }
-    Ok(())
+    for (task, caller) in replica.store.conversations().waiting_messages(&agent.name, most).await? {
+        let caller = caller.into();
+        let quota = replica.turn_quota.force(&caller);
+        if let Some(place) = agent.capacity.join_line(task, &caller, quota, usize::MAX) {
+            place.keep();
+        }
+    }
+    agent.share_habits(&*replica.store).await
 }
 
 /// Takes note of what a write that has won does to the queue.
@@ -42,7 +52,7 @@ pub(super) fn after_commit(replica: &Replica, write: &Write, place: Option<Place
     if let Some(place) = place {
         place.keep();
     }
-    if is_queued(write.base.and_then(|base| base.turn))
+    if write.base.and_then(|base| base.turn).is_some_and(|turn| turn.owner.is_none())
         && !is_queued(write.head.turn)
         && let Some(agent) = replica.agents.get(&write.head.scope.agent)
     {
@@ -50,7 +60,10 @@ pub(super) fn after_commit(replica: &Replica, write: &Write, place: Option<Place
     }
     let waits_in_store = write.head.turn.is_some_and(|turn| turn.owner.is_none());
     // An ending or a question may wake a parent, and an ending may leave orphans.
-    if waits_in_store || (write.change_for_parent().is_some() && replica.agents.has_callees()) {
+    if waits_in_store
+        || write.leaves_line()
+        || (write.change_for_parent().is_some() && replica.agents.has_callees())
+    {
         replica.look_for_work.notify_one();
     }
 }
@@ -65,6 +78,7 @@ pub(super) fn after_changes(replica: &Replica, changes: &[Changed]) {
             for Changed { task, turn, .. } in changes.iter().filter(|it| !is_queued(it.turn)) {
                 match turn.and_then(|turn| turn.owner) {
                     Some(owner) if owner != replica.store.replica() => places.move_elsewhere(*task),
+                    None if turn.is_some() && places.is_in_line(*task) => {}
                     _ => places.remove(*task),
                 }
             }
@@ -72,7 +86,7 @@ pub(super) fn after_changes(replica: &Replica, changes: &[Changed]) {
     }
 }
 
-/// The tasks that this replica counts against their callers' limits while another runs them.
+/// The tasks that this replica counts against their callers' limits while another runs them, or may end them.
 pub(super) fn counted_elsewhere(replica: &Replica) -> Vec<Uuid> {
     let agents = replica.agents.all().into_iter();
     agents.flat_map(|agent| agent.capacity.with_places(|places| places.elsewhere())).collect()

@@ -1,6 +1,6 @@
 //! Counts the queued messages that this replica has accepted, in order to limit them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,6 +13,8 @@ use crate::runtime::quota::CallerCounts;
 pub(super) struct Places {
     by_task: HashMap<Uuid, Holder>,
     by_caller: CallerCounts,
+    /// Those of the tasks that wait for their conversation.
+    in_line: HashSet<Uuid>,
     /// A turn that another replica has started goes on counting against its caller's limit here.
     elsewhere: HashMap<Uuid, QuotaPermit>,
 }
@@ -27,6 +29,19 @@ struct Holder {
 impl Places {
     pub(super) fn len(&self) -> usize {
         self.by_task.len()
+    }
+
+    pub(super) fn needing_slots(&self) -> usize {
+        self.len() - self.in_line.len()
+    }
+
+    /// The task must have a place.
+    pub(super) fn put_in_line(&mut self, task: Uuid) {
+        self.in_line.insert(task);
+    }
+
+    pub(super) fn is_in_line(&self, task: Uuid) -> bool {
+        self.in_line.contains(&task)
     }
 
     /// A caller that has less than an equal share of a full queue still gets a place, so no caller
@@ -61,17 +76,24 @@ impl Places {
     }
 
     pub(super) fn elsewhere(&self) -> Vec<Uuid> {
-        self.elsewhere.keys().copied().collect()
+        self.elsewhere.keys().chain(&self.in_line).copied().collect()
     }
 
     fn take(&mut self, task: Uuid) -> Option<Holder> {
         let holder = self.by_task.remove(&task)?;
+        self.in_line.remove(&task);
         self.by_caller.remove(&holder.caller);
         Some(holder)
     }
 
     pub(super) fn remove_older_than(&mut self, age: Duration) {
-        let old = self.by_task.iter().filter(|(_, holder)| holder.since.elapsed() > age);
+        if self.needing_slots() == 0 {
+            return;
+        }
+        let old = self
+            .by_task
+            .iter()
+            .filter(|(task, holder)| holder.since.elapsed() > age && !self.is_in_line(**task));
         for task in Vec::from_iter(old.map(|(task, _)| *task)) {
             self.remove(task);
         }

@@ -12,7 +12,8 @@ use crate::error::{Error, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{TaskState, Update};
 use crate::runtime::clock;
-use crate::store::{AdoptedChild, Head, Note, StepRow, StoredTurn, Subject};
+use crate::runtime::conversation::Arrival;
+use crate::store::{AdoptedChild, Head, LineEntry, Note, StepRow, StoredTurn, Subject};
 use crate::task::{
     AwaitedChildren, CHILD_KEY_PREFIX, Change, Event, Losses, News, Phase, PlacedStep, Position,
     Progress, Status, StepBody, StepStatus, TurnRequest, WaitChange, WaitState, WokenBy,
@@ -80,6 +81,11 @@ pub(super) async fn copy(draft: &mut Draft<'_>, old: &Head, mut plan: Plan) -> R
         };
         let losses = Losses { is_resumable, ..Losses::default() };
         last.head.turn = Some(StoredTurn { phase, due, owner: None, losses });
+        let agent = replica.agents.get(&old.scope.agent);
+        let entry = agent.and_then(|it| it.line_entry(Arrival::Accepted));
+        // A child's next try is linked to its parent only later.
+        let depth = plan.request.parent.as_ref().map_or(0, |parent| parent.depth);
+        last.line_entry = entry.map(|entry| LineEntry { depth, ..entry });
         if !plan.request.message.task_id.is_empty() {
             plan.request.message.task_id = id.to_string();
         }

@@ -20,8 +20,9 @@ const BYTES_PER_SECOND: usize = 2 << 20;
 type Push = fn(&mut RowArray, &Write) -> StoreResult<()>;
 
 /// The arguments that the writes fill, each with its row type.
-const ARGUMENTS: [(&str, &str, Push); 13] = [
+const ARGUMENTS: [(&str, &str, Push); 14] = [
     ("writes", "a2ad_write", push_head),
+    ("lines", "a2ad_line_change", super::conversations::push_line_change),
     ("events", "a2ad_events", push_events),
     ("notes", "a2ad_notes", push_notes),
     ("steps", "a2ad_steps", push_steps),

@@ -6,6 +6,7 @@ mod call;
 mod cancel;
 mod commit;
 mod connect;
+mod conversations;
 mod functions;
 mod inspect;
 mod limits;
@@ -93,6 +94,10 @@ impl Store for Postgres {
 
     fn shared(&self) -> Option<&dyn SharedStore> {
         Some(self)
+    }
+
+    fn conversations(&self) -> &dyn ConversationStore {
+        self
     }
 
     fn status(&self) -> &dyn StatusStore {

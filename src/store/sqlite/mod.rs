@@ -2,6 +2,7 @@
 
 mod acquire;
 mod checkpoint;
+mod conversations;
 mod database;
 mod file;
 mod identity;
@@ -128,6 +129,10 @@ impl Store for Sqlite {
 
     fn new_task_id(&self) -> Uuid {
         self.keys.next_id()
+    }
+
+    fn conversations(&self) -> &dyn ConversationStore {
+        self
     }
 
     fn status(&self) -> &dyn StatusStore {

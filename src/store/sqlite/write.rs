@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::keys::{founder, key};
 use super::packing::pack;
 use super::sql::{all, comma_separated, run};
-use super::{links, read, steps, turns, waits};
+use super::{conversations, links, read, steps, turns, waits};
 use crate::proto::TaskState;
 use crate::store::*;
 
@@ -74,13 +74,14 @@ fn put_task<'a>(
 ) -> Result<Option<usize>> {
     let rows: Vec<_> = write.rows.iter().map(|row| Row { body: pack(&row.body), ..*row }).collect();
     let (opening, rest) = split_opening(write, &rows);
-    if !put_head(db, write, opening)? {
+    if conversations::loses_claim(db, write)? || !put_head(db, write, opening)? {
         return Ok(None);
     }
     put_rest(db, write, rest)?;
     if write.changes_turn() {
         turns::put(db, &write.head)?;
     }
+    conversations::put(db, write)?;
     waits::put(db, write)?;
     let step_bytes = steps::put(db, write)?;
     counts.add(&write.head.scope, write.head.at.state, 1);

@@ -135,11 +135,16 @@ fn take_over(db: &Connection, me: ReplicaId, demand: &Demand, work: &mut Work) -
 fn due_orphans(db: &Connection, demand: &Demand, limit: i64) -> Result<Vec<i64>> {
     let sql = "SELECT child FROM links INDEXED BY links_by_cancel_due
                WHERE agent = ?1 AND cancel_due <= ?2 ORDER BY cancel_due LIMIT +?3";
+    let interrupted =
+        "SELECT task FROM conversation_turns INDEXED BY conversation_turns_by_cancel_due
+                       WHERE agent = ?1 AND cancel_due <= ?2 ORDER BY cancel_due LIMIT +?3";
     let mut orphans = Vec::new();
     if demand.orphans_retry_at.is_some() {
         for AgentDemand { agent, .. } in &demand.agents {
-            let left = limit - orphans.len() as i64;
-            orphans.extend(task_keys(db, sql, params![&**agent, demand.now, left])?);
+            for sql in [sql, interrupted] {
+                let left = limit - orphans.len() as i64;
+                orphans.extend(task_keys(db, sql, params![&**agent, demand.now, left])?);
+            }
         }
     }
     Ok(orphans)
@@ -152,6 +157,8 @@ fn hand_out_orphans(db: &Connection, demand: &Demand, work: &mut Work) -> Result
         let orphan = read::whole_head(db, child)?.filter(|head| !head.has_ended());
         let again = demand.orphans_retry_at.filter(|_| orphan.is_some());
         run(db, "UPDATE links SET cancel_due = ?2 WHERE child = ?1", params![child, again])?;
+        let sql = "UPDATE conversation_turns SET cancel_due = ?2 WHERE task = ?1 AND cancel_due IS NOT NULL";
+        run(db, sql, params![child, again])?;
         work.orphans.extend(orphan);
     }
     Ok(())

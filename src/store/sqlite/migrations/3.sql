@@ -190,15 +190,30 @@ CREATE TABLE limits (
     last_start INTEGER NOT NULL
 ) STRICT, WITHOUT ROWID;
 
--- The order in which a conversation's turns run.
+-- The order in which a conversation's turns run: see src/store/conversations.rs.
 CREATE TABLE conversation_turns (
-    context  TEXT NOT NULL,
-    agent    TEXT NOT NULL,
-    caller   TEXT NOT NULL,
-    position INTEGER NOT NULL,
-    task     INTEGER NOT NULL,
-    PRIMARY KEY (context, agent, caller, position)
+    task       INTEGER PRIMARY KEY,
+    context    TEXT NOT NULL,
+    scope      TEXT NOT NULL,
+    depth      INTEGER NOT NULL,
+    position   INTEGER NOT NULL,
+    agent      TEXT NOT NULL,
+    due        INTEGER,          -- the due time that the turn gets when it is queued
+    is_waiting INTEGER NOT NULL,
+    cancel_due INTEGER           -- when an interrupted turn is next handed out to be canceled
+) STRICT;
+
+CREATE INDEX conversation_turns_in_order ON conversation_turns (context, scope, depth, position);
+CREATE INDEX conversation_turns_by_cancel_due ON conversation_turns (agent, cancel_due) WHERE cancel_due IS NOT NULL;
+
+-- What is known of each agent: see src/runtime/agents/habits.rs.
+CREATE TABLE habits (
+    agent      TEXT PRIMARY KEY,
+    memory_use INTEGER NOT NULL, -- unknown (0), unused (1) or used (2)
+    overlap    INTEGER NOT NULL
 ) STRICT, WITHOUT ROWID;
+
+INSERT INTO habits SELECT DISTINCT substr(scope, 1, instr(scope, '/') - 1), 2, 0 FROM memories;
 
 -- What each turn changed in its conversation's memory.
 CREATE TABLE memory_changes (

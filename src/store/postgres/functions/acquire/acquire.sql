@@ -54,9 +54,10 @@ BEGIN
     IF orphans_retry_at IS NOT NULL THEN
         taken := a2ad_take_orphans(
             agents => agents, moment => moment, retry_at => orphans_retry_at, terminal => terminal, most => most);
+        taken := taken || a2ad_take_interrupted(agents => agents, moment => moment, retry_at => orphans_retry_at, most => most);
         RETURN QUERY SELECT 'orphan', place, n, h.head, h.turn, webhook
         FROM a2ad_heads(tasks => taken) h WHERE (h.head).state <> ALL (terminal);
-        has_more := has_more OR cardinality(taken) = most;
+        has_more := has_more OR cardinality(taken) >= most;
     END IF;
 
     IF has_more THEN

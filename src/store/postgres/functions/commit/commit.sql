@@ -1,13 +1,15 @@
 -- Commits a whole batch, and returns the tasks whose writes lost a race.
 --
--- Every statement that waits for locks takes them in one order: tasks, dedupe keys, counts, memories,
+-- Every statement that waits for locks takes them in one order: tasks, lines, dedupe keys, counts, memories,
 -- waits, links and webhooks, each sorted by its key. A task's lock covers its turn, events, notes, steps and usage.
+-- The turn that is next in a line is the exception: it is queued last of all, under its line's lock alone.
 CREATE OR REPLACE FUNCTION a2ad_commit(
     me bigint,
     count_slot integer,
     webhook_limit bigint,
     terminal integer[],
     writes a2ad_write[] DEFAULT '{}',
+    lines a2ad_line_change[] DEFAULT '{}',
     events a2ad_events[] DEFAULT '{}',
     notes a2ad_notes[] DEFAULT '{}',
     steps a2ad_steps[] DEFAULT '{}',
@@ -41,9 +43,11 @@ BEGIN
         ORDER BY id FOR UPDATE;
     END IF;
     SELECT * INTO skipped, repeated FROM a2ad_settle_races(
+        lines => lines,
         writes => writes, dedupe_keys => dedupe_keys, links => links, webhooks => webhooks, webhook_limit => webhook_limit);
     IF skipped <> '{}' THEN
         writes := ARRAY (SELECT w FROM unnest(writes) w WHERE id NOT IN (SELECT unnest(skipped)));
+        lines := ARRAY (SELECT l FROM unnest(lines) l WHERE task NOT IN (SELECT unnest(skipped)));
         events := ARRAY (SELECT e FROM unnest(events) e WHERE task NOT IN (SELECT unnest(skipped)));
         notes := ARRAY (SELECT n FROM unnest(notes) n WHERE task NOT IN (SELECT unnest(skipped)));
         steps := ARRAY (SELECT s FROM unnest(steps) s WHERE task NOT IN (SELECT unnest(skipped)));
@@ -102,6 +106,9 @@ BEGIN
     END IF;
     IF webhooks <> '{}' OR cursors <> '{}' THEN
         PERFORM a2ad_store_webhooks(webhooks => webhooks, cursors => cursors);
+    END IF;
+    IF lines <> '{}' THEN
+        PERFORM a2ad_store_lines(lines => lines);
     END IF;
 
     IF skipped = '{}' THEN

@@ -5,6 +5,7 @@
 CREATE OR REPLACE FUNCTION a2ad_settle_races(
     writes a2ad_write[], dedupe_keys a2ad_dedupe_keys[], links a2ad_new_link[],
     webhooks a2ad_webhooks[], webhook_limit bigint,
+    lines a2ad_line_change[] DEFAULT '{}',
     OUT skipped uuid[], OUT repeated uuid[]
 ) LANGUAGE plpgsql
 SET plan_cache_mode = force_generic_plan SET jit = off
@@ -19,6 +20,10 @@ AS $$ BEGIN
     IF webhooks <> '{}' THEN
         skipped := skipped || ARRAY (
             SELECT task FROM unnest(webhooks) WHERE NOT a2ad_webhook_fits(of_task => task, webhook => id, most => webhook_limit));
+    END IF;
+    IF lines <> '{}' THEN
+        skipped := skipped || a2ad_lock_lines(
+            lines => ARRAY (SELECT l FROM unnest(lines) l WHERE task NOT IN (SELECT unnest(skipped))));
     END IF;
     IF dedupe_keys <> '{}' THEN
         WITH wanted AS (

@@ -1,15 +1,5 @@
 -- Format 3, concluded: tables that nothing writes yet. They are made now, so that using them needs no new format.
 
--- The order in which a conversation's turns run.
-CREATE TABLE a2ad_conversation_turns (
-    context  text COLLATE "C" NOT NULL,
-    agent    text COLLATE "C" NOT NULL,
-    caller   text COLLATE "C" NOT NULL,
-    position bigint NOT NULL,
-    task     uuid NOT NULL,
-    PRIMARY KEY (context, agent, caller, position)
-);
-
 -- What each turn changed in its conversation's memory.
 CREATE TABLE a2ad_memory_changes (
     context text COLLATE "C" NOT NULL,
