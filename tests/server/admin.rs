@@ -2,6 +2,7 @@
 
 mod access;
 mod agents;
+mod conversations;
 mod purges;
 mod reruns;
 mod retries;

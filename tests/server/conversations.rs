@@ -88,7 +88,9 @@ async fn a_line_keeps_its_order_through_a_cancel_and_a_crash(database: Option<&D
     for (number, word) in ["a", "b", "dropped", "c", "d"].into_iter().enumerate() {
         tasks.push(cluster.client(number).start(in_context("talk", word)).await);
     }
-    assert!(tasks[1..].iter().all(|task| task.state() == TaskState::Submitted));
+    for task in &tasks[1..] {
+        assert_eq!(cluster.client(0).get(&task.id).await.unwrap().state(), TaskState::Submitted);
+    }
     cluster.client(1).cancel(&tasks.remove(2).id).await.unwrap();
     cluster.has_run(&["a"]).await;
     cluster.open("a");
@@ -117,7 +119,8 @@ async fn waiting_messages_count_against_the_queue_and_take_no_slot(database: Opt
     client.start(in_context("talk", "c")).await;
     let refusal = client.try_start(in_context("talk", "d")).await.unwrap_err();
     assert_eq!(refusal.code, Code::ResourceExhausted);
-    assert_eq!(client.start(in_context("other", "e")).await.state(), TaskState::Working);
+    let other = client.start(in_context("other", "e")).await;
+    assert_eq!(client.get(&other.id).await.unwrap().state(), TaskState::Working);
 
     cluster.client(1).cancel(&waiting.id).await.unwrap();
     eventually("a place", async || client.try_start(in_context("talk", "d")).await.ok()).await;

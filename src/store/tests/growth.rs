@@ -6,7 +6,7 @@ use super::*;
 
 /// 40,000 finished tasks, each with a webhook, a wait and a link, and one with a long log. Half of them
 /// share one context, and the rest are in contexts of 20. Another agent has 30,000 turns, of which
-/// a third each are queued, running and parked.
+/// a third each are queued, running and parked, and all are in one line.
 const FILL: &str = "
     INSERT INTO a2ad_tasks
     SELECT lpad(n::text, 32, '0')::uuid, '', '', CASE WHEN n > 20000 THEN 'long' ELSE (n / 20)::text END,
@@ -24,10 +24,20 @@ const FILL: &str = "
     FROM generate_series(50001, 80000) n;
     INSERT INTO a2ad_turns SELECT id, agent, caller, 1 + stamp % 3, stamp, CASE WHEN stamp % 3 = 1 THEN 8 END, false
     FROM a2ad_tasks WHERE agent = 'busy';
+    INSERT INTO a2ad_conversation_turns SELECT task, 'talk', 'busy', '', 0, due, due, true FROM a2ad_turns;
     INSERT INTO a2ad_replicas VALUES (8, now() + '1 hour', 3)";
 
-const TABLES: [&str; 8] =
-    ["tasks", "events", "webhooks", "dedupe_keys", "counts", "waits", "links", "turns"];
+const TABLES: [&str; 9] = [
+    "tasks",
+    "events",
+    "webhooks",
+    "dedupe_keys",
+    "counts",
+    "waits",
+    "links",
+    "turns",
+    "conversation_turns",
+];
 
 fn calls() -> Vec<String> {
     let id = format!("{:032}", 1);
@@ -40,6 +50,9 @@ fn calls() -> Vec<String> {
     let write = format!(
         "ARRAY[ROW('{id}', '', '', '0', 4, 1, 1, 1, 1, 1, 0, 1, 2, true, true, NULL, NULL, NULL, NULL, NULL, NULL, 0)::a2ad_write]"
     );
+    let line_change = |kind| {
+        format!("ROW('{:032}', 'talk', 'busy', '', {kind}, 0, 1, NULL)::a2ad_line_change", 50004)
+    };
     vec![
         list("NULL, '{1,2,3,4,5,6,7,8}', NULL"),
         list("NULL, '{4}', NULL"),
@@ -68,6 +81,8 @@ fn calls() -> Vec<String> {
         format!("a2ad_seize('{:032}', 8, 1, NULL)", 50002),
         "a2ad_acquire(7, 1, 1, 500, 10, true, true, 1, '{3}', ARRAY[ROW('busy', 0, '')::a2ad_demand])".into(),
         "a2ad_queue_parked(99999, 1)".into(),
+        format!("a2ad_lock_lines(ARRAY[{}])", line_change(1)),
+        format!("a2ad_store_lines(ARRAY[{}, {}])", line_change(0), line_change(3)),
         "a2ad_next_in_queue('busy', 2, '98', '{99}')".into(),
         "a2ad_take_orphans('{busy}', 99999, 999999, '{3}', 1)".into(),
         format!(

@@ -35,6 +35,7 @@ async fn six_numbers(client: impl Fn(usize) -> Client) -> (Vec<String>, usize) {
                 direct += 1;
                 reply.text()
             }
+            other => panic!("{other:?}"),
         });
     }
     numbers.sort();

@@ -91,7 +91,7 @@ async fn an_answer_with_credentials_takes_its_own_turns_place(database: Option<&
     let (_server, client) = serve(database, Overlap::Queue).await;
     let asking = client.run(in_context("talk", "sign in")).await;
     let behind = client.start(in_context("talk", "hang")).await;
-    assert_eq!(behind.state(), TaskState::Submitted);
+    assert_eq!(client.get(&behind.id).await.unwrap().state(), TaskState::Submitted);
     assert_eq!(client.run(answer_to(&asking, "done")).await.state(), TaskState::Completed);
     client.until(&behind.id, |task| task.state() == TaskState::Working).await;
 }
