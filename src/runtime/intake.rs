@@ -81,6 +81,7 @@ impl Intake<'_> {
         delivery: Delivery,
         window: Duration,
         reserved: Reservation,
+        only_queues: bool,
     ) -> Result<Started> {
         request.received = self.replica.stamps.next();
         let mut request = Arc::new(request);
@@ -108,7 +109,9 @@ impl Intake<'_> {
             // A message that interrupts makes room for itself, so a limit does not keep it out.
             let may_interrupt =
                 arrival == Arrival::Hopeful && self.agent.overlap() == Some(Overlap::Interrupt);
-            if refusal.as_ref().is_none_or(|it| it.kind == Kind::TooMany && may_interrupt) {
+            if only_queues {
+                arrival = Arrival::Accepted;
+            } else if refusal.as_ref().is_none_or(|it| it.kind == Kind::TooMany && may_interrupt) {
                 let lost_claims = if refusal.is_none() { tries } else { 0 };
                 arrival = Box::pin(self.arrival_after_loss(&scope, &request, lost_claims)).await?;
             }

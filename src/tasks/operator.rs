@@ -17,7 +17,7 @@ use crate::proto::{
 };
 use crate::runtime::{COPIES_IN_A_TURN, Download, Read, Selection, cancel, stop_for_purge};
 use crate::store::{Head, Scope};
-use crate::task::{Event, REPEAT_KEY, RequestOptions, View};
+use crate::task::{Event, REPEAT_KEY, RETRY_KEY, RequestOptions, View};
 
 /// What one operator does with tasks. Reads count against the operator's share of memory.
 #[derive(Clone, Copy)]
@@ -181,7 +181,9 @@ impl OperatorTasks<'_> {
         caller.extensions = [&*original.extensions, &*message.extensions].concat();
         // A caller who may no longer use the agent must not have an earlier refusal forgotten.
         tasks.agent_for(&caller, &scope.agent).await?;
-        let options = SendOptions { counts_once: true, ..SendOptions::DEFAULT };
+        let only_queues =
+            message.metadata.as_ref().is_some_and(|it| it.0.fields.contains_key(RETRY_KEY));
+        let options = SendOptions { counts_once: true, only_queues, ..SendOptions::DEFAULT };
         let key = key_of(&options, scope, &message);
         let configuration = SendMessageConfiguration {
             return_immediately: true,

@@ -34,12 +34,18 @@ pub(crate) struct SendOptions {
     pub(crate) key_piece: Option<Uuid>,
     /// The message counts once even on a server that does not recognise its clients' repeats.
     pub(crate) counts_once: bool,
+    /// If its conversation is busy the message waits, even if the agent's would be rejected or interrupt.
+    pub(crate) only_queues: bool,
     pub(crate) webhook: &'static WebhookStyle,
 }
 
 impl SendOptions {
-    pub(crate) const DEFAULT: Self =
-        Self { key_piece: None, counts_once: false, webhook: &WebhookStyle::DEFAULT };
+    pub(crate) const DEFAULT: Self = Self {
+        key_piece: None,
+        counts_once: false,
+        only_queues: false,
+        webhook: &WebhookStyle::DEFAULT,
+    };
 }
 
 /// The result of starting a turn, available once its first event is on disk.
@@ -156,7 +162,14 @@ impl Tasks {
         let for_turn = reserved.split_off(reserved.bytes() / 2);
         let Started { task: id, seq, is_current, mut follower, waiting, is_repeat } =
             Intake { replica: &self.replica, agent: &agent }
-                .send(scope.clone(), request, delivery, self.dedupe.window, for_turn)
+                .send(
+                    scope.clone(),
+                    request,
+                    delivery,
+                    self.dedupe.window,
+                    for_turn,
+                    options.only_queues,
+                )
                 .await?;
         if is_repeat {
             let caller = &*scope.caller;

@@ -24,7 +24,8 @@ const FILL: &str = "
     FROM generate_series(50001, 80000) n;
     INSERT INTO a2ad_turns SELECT id, agent, caller, 1 + stamp % 3, stamp, CASE WHEN stamp % 3 = 1 THEN 8 END, false
     FROM a2ad_tasks WHERE agent = 'busy';
-    INSERT INTO a2ad_conversation_turns SELECT task, 'talk', 'busy', '', 0, due, due, true FROM a2ad_turns;
+    INSERT INTO a2ad_conversation_turns SELECT task, 'talk', 'busy', '', 0, due, due, true FROM a2ad_turns
+    ON CONFLICT DO NOTHING;
     INSERT INTO a2ad_replicas VALUES (8, now() + '1 hour', 3)";
 
 const TABLES: [&str; 9] = [
