@@ -25,7 +25,7 @@ use crate::basics::budget::Reservation;
 use crate::basics::supervise::catch_panic;
 use crate::basics::trace::Trace;
 use crate::error::{BoxError, Error, Kind, Result, chain};
-use crate::proto::{JsonText, Message, Task};
+use crate::proto::{JsonText, Message, Task, TaskState};
 use crate::task::{
     Awaited, Input, LastWait, StopReason, TurnRequest, View, Wait, WaitState, WokenBy, check,
     checkpoint_mark,
@@ -135,6 +135,15 @@ impl Attempt {
         };
         attempt.run_agent(Turn(incoming), quota).instrument(span).await;
         attempt.finish_saving().await;
+        // A turn that was stopped or has failed may not have come to its use of the memory.
+        if attempt.turn.stop.reason() == Some(StopReason::Ended)
+            && attempt
+                .turn
+                .writer
+                .read(|it| it.progress.at.state != TaskState::Failed)
+        {
+            attempt.turn.agent.habits.note_memory_use(false);
+        }
         if attempt.only_reads_memory.load(Ordering::Relaxed)
             && !attempt.turn.writer.read(|it| it.progress.has_task())
         {

@@ -1,6 +1,7 @@
 //! Stores the tasks' logs and their index. A back end keeps opaque rows, and knows no task rules.
 
 mod checksum;
+mod conversations;
 mod error;
 mod format;
 mod health;
@@ -31,6 +32,7 @@ use tonic::async_trait;
 use uuid::Uuid;
 
 pub(crate) use checksum::Subject;
+pub(crate) use conversations::*;
 pub(crate) use error::{StoreError, StoreResult};
 pub(crate) use health::StoreHealth;
 pub(crate) use inspect::*;
@@ -81,6 +83,8 @@ pub(crate) trait Store: Send + Sync {
         None
     }
 
+    fn conversations(&self) -> &dyn ConversationStore;
+
     fn status(&self) -> &dyn StatusStore;
 
     #[cfg(feature = "schedules")]
@@ -90,8 +94,8 @@ pub(crate) trait Store: Send + Sync {
     fn operator(&self) -> &dyn OperatorStore;
 
     /// Makes a batch durable, and returns the tasks whose writes lost a race: their base is stale,
-    /// their dedupe key or tick is taken, or their webhook no longer fits. Committing the same batch again
-    /// changes nothing.
+    /// their dedupe key, tick or conversation is taken, or their webhook no longer fits. Committing the
+    /// same batch again changes nothing.
     async fn commit(&self, batch: &Batch) -> StoreResult<Vec<Uuid>>;
 
     /// Stores some meaningless bytes, to find out whether a store that refused writes takes them again.

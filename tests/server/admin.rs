@@ -3,6 +3,7 @@
 mod access;
 mod agents;
 mod memories;
+mod conversations;
 mod purges;
 mod reruns;
 mod retries;

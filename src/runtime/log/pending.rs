@@ -8,12 +8,14 @@ use uuid::Uuid;
 use super::TaskWriter;
 use super::task_writer::Proposal;
 use crate::runtime::queue::Place;
-use crate::store::{AdoptedChild, ChildLink, DedupeKey, MemoryWrite, StepRow, UsageRow, Webhook};
+use crate::store::{AdoptedChild, ChildLink, DedupeKey, LineEntry, MemoryWrite, StepRow, UsageRow, Webhook};
 use crate::task::{Event, StopReason, Tick, TurnRequest, WaitChange};
 
 /// What the next commit stores beside the head.
 #[derive(Default)]
 pub(super) struct Pending {
+    pub(super) line_entry: Option<LineEntry>,
+    pub(super) may_be_in_line: bool,
     pub(super) events: Vec<Event>,
     pub(super) request: Option<Arc<TurnRequest>>,
     pub(super) checkpoint: Option<Vec<u8>>,
@@ -44,6 +46,7 @@ impl Pending {
 /// What goes into the same commit as an input.
 #[derive(Default)]
 pub(crate) struct Staged {
+    pub(crate) line_entry: Option<LineEntry>,
     pub(crate) checkpoint: Option<Vec<u8>>,
     pub(crate) memory: Option<MemoryWrite>,
     pub(crate) child: Option<Box<NewChild>>,
