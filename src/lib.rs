@@ -16,6 +16,7 @@
 //! | `postgres` | Replicas that share a PostgreSQL database |
 //! | `tls` | TLS and mutual TLS on the listener |
 //! | `jwt` | Callers identified by JSON Web Tokens, and signed cards |
+//! | `schema` | Answers checked against the JSON Schema of their [`Question`] |
 //! | `upstream` | The agent that fronts another A2A server |
 //! | `otel` | Spans joined to the caller's OpenTelemetry trace |
 //!
@@ -47,7 +48,7 @@ pub use protocols::GrpcService;
 pub use protocols::SigningKey;
 pub use runtime::{
     Abandoned, AbandonedStep, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming,
-    Limit, Outcome, ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
+    Limit, Outcome, ProtocolError, Question, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
     Verification,
 };
 #[cfg(feature = "tls")]

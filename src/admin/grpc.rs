@@ -41,6 +41,7 @@ service! {
     list_steps(ListStepsRequest) -> ListStepsResponse;
     get_step(GetStepRequest) -> Step;
     get_usage(GetUsageRequest) -> GetUsageResponse;
+    answer_task(AnswerTaskRequest) -> AnswerTaskResponse;
     cancel_tasks(ChangeTasksRequest) -> ChangeTasksResponse;
     retry_tasks(ChangeTasksRequest) -> ChangeTasksResponse;
     delete_tasks(ChangeTasksRequest) -> ChangeTasksResponse;

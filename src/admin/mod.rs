@@ -6,6 +6,7 @@ mod cluster;
 mod console;
 mod grpc;
 mod purge;
+mod questions;
 mod router;
 mod steps;
 mod tasks;

@@ -80,6 +80,7 @@ impl Admin {
                 details.retry_of = retry_of.unwrap_or_default().into();
                 details.reference_task_ids = message.reference_task_ids;
             }
+            details.question = self.open_question(operator, &head).await?;
             if head.at.state.is_terminal() {
                 details.retried_as = self.retried_as(&head).await?.unwrap_or_default();
             }
@@ -158,6 +159,7 @@ pub(super) fn summary(head: &Head) -> TaskSummary {
         None => Activity::Unspecified,
         Some(Phase::Queued) => Activity::Queued,
         Some(Phase::Running | Phase::Canceling) => Activity::Running,
+        Some(Phase::Parked) if head.is_at_rest() => Activity::Unspecified,
         Some(Phase::Parked) => Activity::Parked,
     };
     // The id holds the millisecond in which it was made.

@@ -34,6 +34,12 @@ impl AllowedCallers {
         }
     }
 
+    /// Whether the agent may serve anyone whom this entry of another list matches.
+    pub(crate) fn overlaps(&self, entry: &str) -> bool {
+        let other = [entry.to_owned()];
+        self.check(entry).is_ok() || self.names.iter().any(|name| super::is_listed(&other, name))
+    }
+
     pub(crate) fn check(&self, caller: &str) -> Result<()> {
         if super::is_listed(&self.names, caller) {
             Ok(())

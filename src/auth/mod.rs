@@ -25,7 +25,7 @@ pub(crate) use self::allowed::AllowedCallers;
 #[cfg(feature = "admin")]
 pub(crate) use self::names::strip_scheme;
 use self::names::{PREFIXES, is_usable};
-pub(crate) use self::names::{check_entry, is_listed};
+pub(crate) use self::names::{check_entry, entries_matching, is_listed};
 use self::refusal::{Refusal, Warnings};
 use crate::error::{BoxError, Error, Kind, Result, SetupError, chain};
 use crate::proto::security_scheme::Scheme as Declared;

@@ -44,3 +44,13 @@ pub(crate) fn check_entry(entry: &str, schemes: &[&str]) -> Result<(), String> {
     };
     Err(format!("the caller {entry:?} {problem}"))
 }
+
+/// Every entry by which a list could have this caller, so that a store can look each of them up.
+pub(crate) fn entries_matching(caller: &str) -> Vec<String> {
+    let mut entries = vec![caller.to_owned()];
+    for (at, _) in caller.match_indices(|it: char| it.is_ascii_punctuation()) {
+        entries.push(format!("{}*", &caller[..=at]));
+    }
+    entries.retain(|entry| is_listed(std::slice::from_ref(entry), caller));
+    entries
+}

@@ -188,9 +188,14 @@ impl Attempt {
             }
             Some(Ok(Ok(Outcome(Ending::Refused { refusal, then })))) => {
                 let question = Box::pin(self.answered_question()).await;
+                let input = Input::Refuse { refusal, then, question };
                 // A turn that was stopped already has its ending.
-                let _ = self.write(Input::Refuse { refusal, then, question }, Staged::default());
+                let _ = self.write(Box::pin(self.on_same_terms(input)).await, Staged::default());
                 return;
+            }
+            Some(Ok(Ok(Outcome(Ending::Ask { question, checkpoint, memory })))) => {
+                let staged = Staged { checkpoint, memory, ..Staged::default() };
+                return Box::pin(self.ask(*question, staged)).await;
             }
             Some(Ok(Ok(Outcome(Ending::Park { wait, checkpoint, memory })))) => {
                 return self.park(wait, Staged { checkpoint, memory, ..Staged::default() });
@@ -295,6 +300,7 @@ impl Attempt {
         let size = match input {
             Input::Reply(message) => check::message(message).map(|()| message.encoded_len())?,
             Input::Output(change) => change.checked_size()?,
+            Input::Ask(input, _) => return self.check(input, staged),
             _ => 0,
         };
         let limit = self.turn.replica().reader.event_size_limit;
@@ -319,7 +325,7 @@ impl Attempt {
         if self.turn.stop.reason().is_none() {
             tracing::warn!(reason, "the agent is unavailable");
             let input = Input::Unavailable { reason, request: self.request.clone(), question };
-            let _ = self.write(input, Staged::default());
+            let _ = self.write(self.on_same_terms(input).await, Staged::default());
         }
     }
 

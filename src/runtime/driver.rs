@@ -260,6 +260,10 @@ impl TurnDriver {
             Some(request) => (request, reader.budget.open(&writer.scope.caller)),
             None => reader.request(&writer.scope, writer.id).await?,
         };
+        if let Some(answer) = request.answer.as_ref().filter(|_| reserved.bytes() == 0) {
+            // The sender's reservation covers only what it sent.
+            reserved.try_resize(answer.on_timeout.len())?;
+        }
         if self.has_no_past(&request) {
             return Ok((request, PriorState { reserved: Some(reserved), ..PriorState::default() }));
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use prost::Message as _;
 use uuid::Uuid;
 
+use super::answer::{check_answer, check_sender};
 use super::queue::{Admission, admit, admit_accepted};
 use super::{
     COPIES_IN_A_TURN, Follower, NewChild, Read, Refused, Replica, ServedAgent, TaskWriter, driver,
@@ -36,6 +37,8 @@ pub(crate) struct Started {
     pub(crate) task: Uuid,
     /// The number of the last event before the follower's first.
     pub(crate) seq: i64,
+    /// How many events the task had before the message.
+    pub(crate) after: i64,
     /// The task after event `seq` can be shown at once. Otherwise the client waits for the next event.
     pub(crate) is_current: bool,
     /// This is `None` if the task after event `seq` is already the whole answer.
@@ -159,6 +162,12 @@ impl Intake<'_> {
             Err(error) if matches!(error.kind, Kind::UnsupportedOperation | Kind::Damaged) => {
                 Ok(false)
             }
+            // The question stays open, for an approver or for a better answer.
+            Err(error) if matches!(error.kind, Kind::PermissionDenied | Kind::InvalidArgument) => {
+                let child = &*request.message.task_id;
+                tracing::warn!(%error, child, "a child's question does not take its parent's answer");
+                Ok(false)
+            }
             Err(error) => Err(error),
         }
     }
@@ -175,7 +184,7 @@ impl Intake<'_> {
             true => None,
             false => Some(Box::pin(self.read_answered(scope, Arc::make_mut(request))).await?),
         };
-        let replaces = head.as_ref().is_some_and(|it| it.turn.is_some());
+        let replaces = head.as_ref().is_some_and(|it| it.turn.is_some() && !it.is_at_rest());
         let writer = match head {
             Some(head) => TaskWriter::for_task(self.replica, head),
             None => self.new_task(scope, Arc::make_mut(request))?,
@@ -205,6 +214,7 @@ impl Intake<'_> {
         Ok(won.then_some(Started {
             task: writer.id,
             seq: after,
+            after,
             is_current: false,
             follower: Some(follower),
             waiting,
@@ -229,6 +239,7 @@ impl Intake<'_> {
     async fn read_answered(&self, scope: &Scope, request: &mut TurnRequest) -> Result<Head> {
         let head =
             self.replica.reader.head(scope, parse_task_id(&request.message.task_id)?).await?;
+        let terms = check_sender(&self.replica.reader, &head, request).await?;
         check_answerable(&head, &request.message.context_id)?;
         request.message.context_id.clone_from(&head.context_id);
         request.set_answers(head.at.state);
@@ -247,6 +258,7 @@ impl Intake<'_> {
                 return Err(Kind::UnsupportedOperation.because("the child has had this answer"));
             }
         }
+        check_answer(&self.replica.reader, &head, &terms, request).await?;
         Ok(head)
     }
 
@@ -308,6 +320,7 @@ impl Intake<'_> {
         Ok(Some(Started {
             task: head.id,
             seq,
+            after: known.after,
             is_current,
             follower: (!is_whole).then_some(follower),
             waiting: self.replica.writer.active(head.id).map(WaitingClient),
@@ -319,7 +332,10 @@ impl Intake<'_> {
 /// Whether `message` is the last one in `history` that a client sent.
 fn is_last_of(message: &Message, history: &[Message]) -> bool {
     let last = history.iter().rfind(|it| it.role() == Role::User);
-    last.is_some_and(|it| it.message_id == message.message_id && it.parts == message.parts)
+    // A text that fits its question's schema has gained a data part.
+    last.is_some_and(|it| {
+        it.message_id == message.message_id && it.parts.starts_with(&message.parts)
+    })
 }
 
 /// Checks the context's id that an answer has, which may be empty.

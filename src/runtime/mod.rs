@@ -1,7 +1,9 @@
 //! Running turns: the agent API, the queue, the log that turns write and subscribers follow, and recovery.
 
 mod agents;
+mod answer;
 mod api;
+mod ask;
 mod attempt;
 mod change_poller;
 mod children;
@@ -28,7 +30,7 @@ pub(crate) mod worker_slots;
 
 pub use api::{
     Abandoned, AbandonedStep, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming,
-    Outcome, ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
+    Outcome, ProtocolError, Question, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
 };
 
 pub(crate) use agents::*;

@@ -1,7 +1,7 @@
 //! What all the parts of one server process share.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc};
@@ -23,6 +23,8 @@ pub(crate) struct Replica {
     pub(crate) followers: Arc<Followers>,
     pub(crate) agents: AgentTable,
     pub(crate) limits: Limits,
+    /// The prefixes of the names that the server gives to callers.
+    pub(crate) schemes: OnceLock<Vec<&'static str>>,
     pub(crate) stamps: Stamps,
     pub(crate) shutdown: Shutdown,
     pub(crate) turn_quota: Arc<Quota>,
@@ -73,6 +75,7 @@ impl Replica {
             reader,
             agents: AgentTable::default(),
             limits: Limits::default(),
+            schemes: OnceLock::new(),
             stamps: Stamps::default(),
             shutdown,
             turn_quota: Quota::new("running tasks", limits.caller_turns),

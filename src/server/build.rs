@@ -68,6 +68,7 @@ impl Builder {
         };
         let replica = Replica::new(reader, limits, start_webhook);
         replica.limits.configure(self.limits);
+        replica.schemes.get_or_init(|| authenticator.prefixes());
         let push = WebhookDispatcher::new(
             replica.clone(),
             due_webhooks,

@@ -137,7 +137,7 @@ pub(crate) trait Store: Send + Sync {
     /// Lists the matching tasks that follow `after`, newest first, and counts all the matches.
     async fn list(&self, filter: &Filter, after: ListPosition, limit: i64) -> StoreResult<Listing>;
 
-    /// Lists the same tasks as [`list`](Self::list), at a cost that does not grow with the matches.
+    /// Lists the scope's own tasks as [`list`](Self::list) does, at a cost that does not grow with the matches.
     async fn page(
         &self,
         filter: &Filter,

@@ -84,9 +84,15 @@ impl Head {
         self.at.state.is_terminal() && self.at.state != TaskState::Completed
     }
 
-    /// Whether nothing more will happen to the task unless a client acts.
+    /// Whether nothing more will happen to the task unless a client acts, or its question times out.
     pub(crate) fn is_at_rest(&self) -> bool {
-        self.turn.is_none() && self.at.state.is_settled()
+        self.at.state == TaskState::InputRequired
+            || (self.turn.is_none() && self.at.state.is_settled())
+    }
+
+    /// The same head, for a read that counts against another's share of memory.
+    pub(crate) fn charged_to(&self, reader: &Arc<str>) -> Self {
+        Self { scope: Scope { caller: reader.clone(), ..self.scope.clone() }, ..self.clone() }
     }
 }
 
@@ -125,6 +131,8 @@ pub(crate) struct Write {
     pub(crate) freed_key: Option<Vec<u8>>,
     pub(crate) webhook: Option<Webhook>,
     pub(crate) wait: Option<WaitChange>,
+    /// Who may answer the question that this write asks. They are listed until the task's state changes.
+    pub(crate) approvers: Vec<String>,
     /// Each adds or replaces the step of its number, which no other has.
     pub(crate) steps: Vec<StepRow>,
     pub(crate) usage: Vec<UsageRow>,
@@ -153,6 +161,7 @@ impl Write {
             freed_key: None,
             webhook: None,
             wait: None,
+            approvers: Vec::new(),
             steps: Vec::new(),
             usage: Vec::new(),
             children: Vec::new(),
@@ -168,6 +177,11 @@ impl Write {
     /// What this write adds to the counts of its task's parent, if the task has one.
     pub(crate) fn change_for_parent(&self) -> Option<ChildCounts> {
         ChildCounts::change(self.base?.state, self.head.at.state)
+    }
+
+    pub(super) fn closes_question(&self) -> bool {
+        let is_asking = |state| state == TaskState::InputRequired;
+        self.base.is_some_and(|base| is_asking(base.state)) && !is_asking(self.head.at.state)
     }
 
     /// Whether the task's row in the table of turns has to be stored or removed.
@@ -328,9 +342,19 @@ pub(crate) struct Filter {
     pub(crate) state: Option<TaskState>,
     /// The earliest stamp that matches.
     pub(crate) since: Option<i64>,
+    /// A list also has the tasks of the agent's other callers whose question has one of these approvers.
+    pub(crate) approves_as: Vec<String>,
 }
 
 impl Filter {
+    /// The approvers to look for, which are none if the filter rules out a task that asks.
+    pub(super) fn approvers(&self) -> &[String] {
+        match self.state {
+            None | Some(TaskState::InputRequired) => &self.approves_as,
+            Some(_) => &[],
+        }
+    }
+
     pub(super) fn states(&self) -> Vec<i32> {
         states(|state| self.state.map_or(state != TaskState::Unspecified, |it| it == state))
     }

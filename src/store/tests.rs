@@ -190,7 +190,13 @@ fn whole(task: Uuid) -> LogRange {
 }
 
 fn everything() -> Filter {
-    Filter { scope: scope("", "alice"), context_id: None, state: None, since: None }
+    Filter {
+        scope: scope("", "alice"),
+        context_id: None,
+        state: None,
+        since: None,
+        approves_as: Vec::new(),
+    }
 }
 
 impl Write {

@@ -1,7 +1,7 @@
 //! The entries of a task's log. Their protobuf encoding is the stored format.
 
-use super::RequestOptions;
 use super::raw::{RawArtifactUpdate, RawStatusUpdate};
+use super::{RequestOptions, Terms};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{Encoded, Message, Part, TaskArtifactUpdateEvent, TaskState, Update};
@@ -48,6 +48,12 @@ pub(crate) struct Event {
     /// The status's time in microseconds, if it names a new child.
     #[prost(int64, tag = "14")]
     pub(crate) called: i64,
+    /// The terms of the question that this status asks. Clients never see them.
+    #[prost(message, optional, boxed, tag = "60")]
+    pub(crate) terms: Option<Box<Terms>>,
+    /// Who sent the answer, for operators alone.
+    #[prost(string, tag = "61")]
+    pub(crate) answered_by: String,
     /// The error that the sender of the turn's message gets in place of this event.
     #[prost(message, optional, boxed, tag = "9")]
     pub(crate) refusal: Option<Box<Refusal>>,
@@ -111,7 +117,9 @@ impl Event {
         let answer = self.answer.as_ref().map_or(0, |it| 4 * prost::Message::encoded_len(it));
         let refusal = self.refusal.as_ref().map_or(0, |it| it.text.len());
         let request = self.request.as_ref().map_or(0, |it| 4 * prost::Message::encoded_len(it));
-        size_of::<Self>() + self.update.len() + answer + request + self.cause.len() + refusal
+        let terms = self.terms.as_ref().map_or(0, prost::Message::encoded_len);
+        let private = request + terms + self.cause.len() + self.answered_by.len();
+        size_of::<Self>() + self.update.len() + answer + private + refusal
     }
 
     /// Whether this is the last event that its task will ever have.

@@ -14,12 +14,16 @@ mod parts;
 mod phase;
 mod print;
 mod progress;
+mod question;
 mod raw;
 mod request;
 mod rerun;
 mod retry_marks;
+#[cfg(feature = "schema")]
+mod schema;
 mod steps;
 mod stop_reason;
+pub(crate) mod structured_input;
 #[cfg(test)]
 mod tests;
 mod turn;
@@ -43,6 +47,7 @@ pub(crate) use packed::{ARTIFACT_OVERHEAD, Artifacts, PackedTask, Rope, TaskFold
 pub(crate) use parts::field_len;
 pub(crate) use phase::Phase;
 pub(crate) use progress::{Change, Position, Progress, Status};
+pub(crate) use question::{ANSWERS_KEY, AnswerDetails, Asking, Terms};
 pub(crate) use raw::RawPart;
 pub(crate) use request::{CHILD_KEY_PREFIX, LastWait, PARENT_KEY};
 pub(crate) use request::{

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use prost::Message as _;
 
 use super::event::drop_closing_part;
-use super::{CHILD_KEY_PREFIX, Event, Refusal, TurnRequest, check};
+use super::{CHILD_KEY_PREFIX, Event, Refusal, Terms, TurnRequest, check};
 use crate::error::{Error, Kind, Result};
 use crate::proto::stream_response::Payload;
 use crate::proto::{
@@ -29,7 +29,7 @@ pub(crate) enum Change {
     /// The agent answers the first message with an error, and no task ever exists.
     Refuse(Box<Refusal>),
     /// The client's next message moves an interrupted task to this state.
-    Answer(Box<Message>, TaskState),
+    Answer(Arc<TurnRequest>, TaskState),
     Status(Status),
     Artifact(Box<TaskArtifactUpdateEvent>),
     /// The artifact with this id is removed. A2A has no event for that, so subscribers see it emptied.
@@ -49,6 +49,7 @@ pub(crate) struct Status {
     pub(crate) declined: Option<Box<str>>,
     /// The agent has answered the turn's message with this error.
     pub(crate) refusal: Option<Box<Refusal>>,
+    pub(crate) terms: Option<Box<Terms>>,
 }
 
 impl Change {
@@ -249,8 +250,9 @@ impl Progress {
                 };
                 Event { has_no_parts: true, ..Event::for_artifact(&update) }
             }
-            Change::Answer(message, state) => Event {
-                answer: Some(Box::new(self.addressed(*message))),
+            Change::Answer(request, state) => Event {
+                answer: Some(Box::new(self.addressed(request.message.clone()))),
+                answered_by: request.answered_by.clone(),
                 ..self.status_event(Status::new(state, None), stamp)
             },
             Change::Status(status) => self.status_event(status, stamp),
@@ -279,6 +281,7 @@ impl Progress {
             declined: new.declined.map(Into::into),
             refusal: new.refusal,
             asks_again: new.asks_again,
+            terms: new.terms,
             ..Event::showing(Payload::StatusUpdate(TaskStatusUpdateEvent {
                 status: Some(status(new.state, message, stamp)),
                 metadata: new.metadata,

@@ -3,7 +3,7 @@
 
 use serde_json::json;
 
-use super::{Awaited, AwaitedChildren};
+use super::{AnswerDetails, Awaited, AwaitedChildren};
 use crate::basics::trace::Trace;
 use crate::proto::{Message, Struct, TaskPushNotificationConfig, TaskState};
 
@@ -63,6 +63,14 @@ pub(crate) struct TurnRequest {
     /// The wait that comes before this turn, if it is a wake.
     #[prost(message, optional, boxed, tag = "16")]
     pub(crate) wait: Option<Box<LastWait>>,
+    /// Who sent the message, if it is an answer. It is empty from a question's deadline on.
+    #[prost(string, tag = "60")]
+    pub(crate) answered_by: String,
+    /// The turn is the one at a question's deadline.
+    #[prost(bool, tag = "61")]
+    pub(crate) has_timed_out: bool,
+    #[prost(message, optional, boxed, tag = "62")]
+    pub(crate) answer: Option<Box<AnswerDetails>>,
     /// The task that first had the message, if this one is a retry of that.
     #[prost(string, tag = "17")]
     pub(crate) first_task_id: String,
@@ -189,7 +197,8 @@ impl TurnRequest {
     /// The request of the turn that will wake the task, if it parks now.
     pub(crate) fn for_wake(&self) -> Self {
         let wakes = self.wakes.saturating_add(1);
-        Self { wakes, answers: 0, dedupe_key: None, webhook: None, ..self.clone() }
+        let request = Self { has_timed_out: false, answer: None, ..self.clone() };
+        Self { wakes, answers: 0, dedupe_key: None, webhook: None, ..request }
     }
 }
 

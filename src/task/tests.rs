@@ -29,7 +29,10 @@ fn any_change(rng: &mut StdRng) -> Change {
     match rng.random_range(0..20) {
         0..4 => create(),
         4 => Change::Reply(Box::new("direct".into())),
-        5..8 => Change::Answer(Message::user("answer").into(), TaskState::Working),
+        5..8 => {
+            let request = TurnRequest { message: Message::user("answer"), ..Default::default() };
+            Change::Answer(request.into(), TaskState::Working)
+        }
         8..12 => {
             let state = TaskState::try_from(rng.random_range(0..9)).unwrap();
             Change::Status(Status::new(state, rng.random_bool(0.5).then(|| "said".into())))

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use super::rerun::{enqueue, give_up, requeue, run_again};
 use super::{
-    Change, Interruption, Losses, Phase, Position, Refusal, Rerun, Status, StopReason, TurnRequest,
-    WaitChange,
+    Asking, Change, Interruption, Losses, Phase, Position, Refusal, Rerun, Status, StopReason,
+    TurnRequest, WaitChange,
 };
 use crate::proto::{Message, TaskState};
 
@@ -30,7 +30,8 @@ pub(crate) enum TurnState {
     Running { attempt: u32 },
     /// The agent has asked for input or credentials, and no turn runs until the client answers.
     AwaitingClient,
-    /// The turn waits in the store for its children, a time or a rerun, and is then queued.
+    /// The turn waits in the store for its children, a time, a rerun or its question's deadline, and is
+    /// then queued.
     Parked { attempts: u32 },
     /// The task has ended, or the first message was answered without one.
     Done,
@@ -73,6 +74,8 @@ pub(crate) enum Input {
     /// The agent answers with an error. If there is a task, it goes to the state `then`, in which it
     /// either has failed or asks its `question` again.
     Refuse { refusal: Box<Refusal>, then: TaskState, question: Option<Box<Message>> },
+    /// The input asks a question, for the first time or again, on these terms.
+    Ask(Box<Input>, Box<Asking>),
     /// The agent has lost its work, and gives the attempt up.
     CutShort { reason: String, cause: Interruption, rerun: Rerun },
     /// The attempt has outlasted its server's drain. One that may not run again is left for a takeover.
@@ -114,6 +117,8 @@ pub(crate) enum Effect {
     ChangeWait(WaitChange),
     /// Makes a parked turn due after this long.
     Delay(Duration),
+    /// Makes a parked turn due at this time.
+    DueAt(i64),
     /// Makes a parked turn due after the pause that follows this many lost attempts.
     BackOff(u32),
     /// Replaces the turn's record of lost attempts.
@@ -235,6 +240,9 @@ impl TurnState {
                 };
                 self.output(Change::Status(Status { refusal: Some(refusal), ..status }))
             }
+            (&Running { attempt }, Input::Ask(input, asking)) => {
+                asking.add_to(attempt, self.next(at, losses, *input)?)
+            }
             (&Running { attempt }, Input::CutShort { reason, cause, rerun }) => {
                 run_again(at.state, attempt, losses, cause, rerun)
                     .unwrap_or_else(|| fail(StopReason::Failed, reason))
@@ -329,6 +337,8 @@ fn start(task: TaskState, attempts: u32, wait: Option<WaitChange>, rejoins: bool
     let attempt = match wait {
         Some(again @ WaitChange::Begin { .. }) => return park(task, attempts, again),
         Some(WaitChange::End { .. }) => 1,
+        // The deadline of a question has passed, which begins a new turn.
+        None if task == TaskState::InputRequired => 1,
         None => attempts.saturating_add(1),
     };
     // Work that went on elsewhere is still waiting for its credentials.
@@ -357,7 +367,7 @@ fn answer(request: Arc<TurnRequest>, has_slot: bool) -> Transition {
         false => (TurnState::Queued { attempts: 0 }, TaskState::Submitted),
     };
     let effects = vec![
-        Effect::Append(Change::Answer(request.message.clone().into(), shown)),
+        Effect::Append(Change::Answer(request.clone(), shown)),
         Effect::AddWebhook(request.clone()),
         Effect::Stop(StopReason::Superseded),
         Effect::StoreRequest(request),

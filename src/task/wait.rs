@@ -56,6 +56,8 @@ pub enum WokenBy {
     Children,
     /// Its time is up.
     Timer,
+    /// Nobody has answered its [question](crate::Question::timeout) in time.
+    Timeout,
 }
 
 impl WokenBy {
@@ -64,10 +66,11 @@ impl WokenBy {
         match self {
             Self::Children => 1,
             Self::Timer => 2,
+            Self::Timeout => 3,
         }
     }
 
     pub(crate) fn numbered(number: i32) -> Option<Self> {
-        [Self::Children, Self::Timer].into_iter().find(|it| it.number() == number)
+        [Self::Children, Self::Timer, Self::Timeout].into_iter().find(|it| it.number() == number)
     }
 }

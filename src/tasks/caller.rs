@@ -20,6 +20,8 @@ pub(crate) struct Caller {
     pub(crate) base_url: BaseUrl,
     /// The extensions that the caller asks for.
     pub(crate) extensions: Vec<String>,
+    /// The operator who answers a question in this caller's place.
+    pub(super) operator: Option<Arc<str>>,
     active_extensions: OnceLock<Vec<String>>,
 }
 
@@ -31,6 +33,7 @@ impl Caller {
             trace: Trace::default(),
             base_url: BaseUrl::default(),
             extensions: Vec::new(),
+            operator: None,
             active_extensions: OnceLock::new(),
         }
     }

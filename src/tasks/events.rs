@@ -36,6 +36,10 @@ pub(crate) struct StreamItem {
 pub(super) enum Until {
     TurnEnds,
     TaskEnds,
+    /// An approver sees nothing after the event that asked.
+    QuestionCloses {
+        asked: i64,
+    },
 }
 
 static OPEN_STREAMS: LazyLock<Gauge> = LazyLock::new(|| gauge!("a2ad_subscribers"));
@@ -69,6 +73,14 @@ pub(super) async fn next_of_turn(reader: &LogReader, follower: &mut Follower) ->
         Some(reason) => Err(Kind::Unavailable.because(reason)),
         None => Ok(event),
     }
+}
+
+async fn next_up_to(asked: i64, follower: &mut Follower) -> Result<Event> {
+    let event = follower.next().await?;
+    if follower.cursor() > asked {
+        return Err(Kind::TaskNotFound.because("the question has closed"));
+    }
+    Ok(event)
 }
 
 impl Tasks {
@@ -121,6 +133,7 @@ impl Tasks {
                 let event = match until {
                     Until::TurnEnds => next_of_turn(&reader, follower).await?,
                     Until::TaskEnds => follower.next().await?,
+                    Until::QuestionCloses { asked } => next_up_to(asked, follower).await?,
                 };
                 let last = if until == Until::TurnEnds { event.ends_turn } else { event.ends_task() };
                 let seq = follower.cursor();

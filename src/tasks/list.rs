@@ -5,6 +5,7 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD as BASE64;
 use uuid::Uuid;
 
 use super::{Caller, Tasks, digest, history_length};
+use crate::auth::entries_matching;
 use crate::basics::budget::MemoryWait;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{ListTasksRequest, ListTasksResponse, TaskState, Timestamp};
@@ -38,8 +39,11 @@ impl Tasks {
         let limit = i64::from(page_size) + 1;
         let mut reserved = self.replica.reader.budget.open(&caller.name);
         reserved.resize((limit * LISTED_LOG_BYTES) as usize, MemoryWait::Brief).await?;
-        let Listing { heads, total, mut logs } =
+        let Listing { mut heads, total, mut logs } =
             self.replica.store.list(&filter, place, limit).await?;
+        for head in heads.iter_mut().filter(|head| head.scope != filter.scope) {
+            *head = head.charged_to(&caller.name);
+        }
 
         let mut page = ListTasksResponse {
             page_size,
@@ -95,6 +99,7 @@ fn filter(scope: Scope, request: &ListTasksRequest) -> Result<Filter> {
     let state = TaskState::try_from(request.status)
         .map_err(|_| Error::invalid("status", "is not a task state"))?;
     Ok(Filter {
+        approves_as: entries_matching(&scope.caller),
         scope,
         context_id: Some(request.context_id.clone()).filter(|id| !id.is_empty()),
         state: Some(state).filter(|state| *state != TaskState::Unspecified),
@@ -111,7 +116,7 @@ fn earliest_stamp(time: Timestamp) -> Result<i64> {
 }
 
 /// Encodes a list position, with a checksum that ties it to its filter and caller. No secret is
-/// needed, since a forged token can only select from the forger's own tasks.
+/// needed, since a forged token can only select among the tasks that the forger may list.
 fn token(filter: &Filter, place: ListPosition) -> String {
     let place = [&place.stamp.to_be_bytes()[..], place.id.as_bytes()].concat();
     let checksum = digest(&[

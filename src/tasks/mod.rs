@@ -2,6 +2,7 @@
 //! generated types, and holds every rule: validation, capabilities, the caller's scope, deduplication
 //! and limits. It knows no wire format.
 
+mod approver;
 mod base_url;
 mod caller;
 mod events;

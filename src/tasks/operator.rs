@@ -17,7 +17,7 @@ use crate::proto::{
 };
 use crate::runtime::{COPIES_IN_A_TURN, Download, Read, Selection, cancel, stop_for_purge};
 use crate::store::{Head, Scope};
-use crate::task::{Event, REPEAT_KEY, RequestOptions, View};
+use crate::task::{Event, REPEAT_KEY, RequestOptions, Terms, View};
 
 /// What one operator does with tasks. Reads count against the operator's share of memory.
 #[derive(Clone, Copy)]
@@ -118,6 +118,7 @@ impl OperatorTasks<'_> {
                 yield TaskEvent {
                     sequence: follower.cursor(),
                     answer: event.answer.take().map(|answer| *answer),
+                    answered_by: std::mem::take(&mut event.answered_by),
                     attempt: event.earlier_attempts.saturating_add(1),
                     cause: std::mem::take(&mut event.cause),
                     update: Some(event.into_update()?.with_ids(&ids).response()?),
@@ -157,6 +158,22 @@ impl OperatorTasks<'_> {
         self.send_for(&scope, message, RequestOptions::default()).await
     }
 
+    /// Answers any caller's task, whoever its question's approvers are.
+    pub(crate) async fn answer(self, head: &Head, mut answer: Message) -> Result<Sent> {
+        answer.task_id = head.id.to_string();
+        // The agent may require an extension that the task's caller has turned on.
+        let extensions = self.event(head, 1).await?.request.unwrap_or_default().extensions;
+        let options = RequestOptions { extensions, ..RequestOptions::default() };
+        self.send_for(&head.scope, answer, options).await
+    }
+
+    /// The message id and the terms of an interrupted task's question.
+    pub(crate) async fn question(self, head: &Head) -> Result<(String, Terms)> {
+        let head = self.charged(head);
+        let reader = &self.tasks.replica.reader;
+        Ok((reader.question_id(&head).await?, reader.open_terms(&head).await?))
+    }
+
     /// Sends a message on behalf of the scope's caller, under that caller's checks and limits. It counts
     /// once whatever the server does with clients' repeats, and its task is not waited for.
     pub(crate) async fn send_for(
@@ -178,6 +195,7 @@ impl OperatorTasks<'_> {
         reserved.resize(COPIES_IN_A_TURN * size, MemoryWait::Brief).await?;
 
         let mut caller = Caller::new(scope.caller.clone());
+        caller.operator = Some(self.operator.clone());
         caller.extensions = [&*original.extensions, &*message.extensions].concat();
         // A caller who may no longer use the agent must not have an earlier refusal forgotten.
         tasks.agent_for(&caller, &scope.agent).await?;
@@ -222,9 +240,6 @@ impl OperatorTasks<'_> {
 
     /// The same head for a read that counts against the operator's share of memory, and not the caller's.
     fn charged(self, head: &Head) -> Head {
-        Head {
-            scope: Scope { caller: self.operator.clone(), ..head.scope.clone() },
-            ..head.clone()
-        }
+        head.charged_to(self.operator)
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use prost::Message as _;
 use uuid::Uuid;
 
+use super::approver::answer_details;
 use super::caller::Target;
 use super::events::{Until, next_of_turn};
 use super::{Caller, EventStream, Output, StreamItem, Tasks, WebhookStyle, digest, history_length};
@@ -16,7 +17,7 @@ use crate::proto::{Message, Role, SendMessageRequest, Struct, Update};
 use crate::runtime::{
     Delivery, Follower, Intake, QuotaPermit, Read, Started, check_context, parse_task_id,
 };
-use crate::store::Scope;
+use crate::store::{Head, Scope};
 use crate::task::{Event, REPEAT_KEY, TaskFold, TurnRequest, View, check};
 
 /// How the server treats a message that comes again.
@@ -146,15 +147,31 @@ impl Tasks {
         // The permit is held until the first event, by when the webhook is stored and counted.
         let (mut request, _webhook_permit) =
             self.check_send(caller, &target, request, options.webhook).await?;
-        let Target { agent, scope } = target;
+        let Target { agent, mut scope } = target;
+        let mut answered = None;
+        if !request.message.task_id.is_empty() {
+            let id = parse_task_id(&request.message.task_id)?;
+            answered = Some(Box::pin(self.task_of_agent(&scope, id)).await?);
+            request.answered_by = caller.operator.as_ref().unwrap_or(&caller.name).to_string();
+        }
         request.dedupe_key = Some(match options.counts_once || self.dedupe.recognises_repeats {
-            true if request.message.task_id.is_empty() => key_of(options, &scope, &request.message),
-            true => Box::pin(self.key_of_answer(options, &scope, &mut request.message)).await?,
+            true => match &answered {
+                None => key_of(options, &scope, &request.message),
+                Some(head) => {
+                    Box::pin(self.key_of_answer(options, &scope, head, &mut request.message))
+                        .await?
+                }
+            },
             // No other call has this key, but the server can still find its own write by it.
             false => Uuid::now_v7().into(),
         });
         let for_turn = reserved.split_off(reserved.bytes() / 2);
-        let Started { task: id, seq, is_current, mut follower, waiting, is_repeat } =
+        // The task stays its caller's. The intake decides whether anyone else may answer.
+        let owner = answered.map(|head| head.scope).filter(|owner| *owner != scope);
+        let is_approver = owner.is_some();
+        scope = owner.unwrap_or(scope);
+        let delivery = if is_approver { Delivery::Immediate } else { delivery };
+        let Started { task: id, mut seq, after, is_current, mut follower, waiting, is_repeat } =
             Intake { replica: &self.replica, agent: &agent }
                 .send(scope.clone(), request, delivery, self.dedupe.window, for_turn)
                 .await?;
@@ -166,6 +183,11 @@ impl Tasks {
         reserved.force(reserved.bytes().min(HEAVY_BYTES));
         // A client that wants an immediate answer does not count as waiting.
         let _waiting = waiting.filter(|_| delivery != Delivery::Immediate);
+        if is_approver {
+            // An approver sees the task up to the event that holds the answer.
+            seq = after + 1;
+            follower = None;
+        }
         let first = match &mut follower {
             Some(follower) if !is_current => {
                 Some(next_of_turn(&self.replica.reader, follower).await)
@@ -197,15 +219,19 @@ impl Tasks {
         &self,
         options: &SendOptions,
         scope: &Scope,
+        head: &Head,
         answer: &mut Message,
     ) -> Result<Vec<u8>> {
-        self.replica.health().check_reachable()?;
-        let head = self.replica.reader.head(scope, parse_task_id(&answer.task_id)?).await?;
-        check_context(&head, &answer.context_id)?;
+        // Nothing is said of another caller's task until its sender is known to be an approver.
+        if head.scope != *scope {
+            let unplaced = Message { context_id: String::new(), ..answer.clone() };
+            return Ok(key_of(options, scope, &unplaced));
+        }
+        check_context(head, &answer.context_id)?;
         answer.context_id.clear();
         let key = key_of(options, scope, answer);
         // Release 2 left the context's id in the key, if the answer had it.
-        answer.context_id = head.context_id;
+        answer.context_id.clone_from(&head.context_id);
         let old_key = key_of(options, scope, answer);
         Ok(if self.replica.store.dedupe_key(&old_key).await?.is_some() { old_key } else { key })
     }
@@ -259,7 +285,11 @@ impl Tasks {
         .unzip();
 
         let card = target.agent.description.card().await?;
-        target.agent.description.check_message(&card, &message, caller.active_extensions())?;
+        let description = &target.agent.description;
+        let check_card =
+            |it: &Message| description.check_message(&card, it, caller.active_extensions());
+        let answer =
+            answer_details(&message, &request.metadata, caller.operator.is_some(), check_card)?;
 
         let scope = &target.scope;
         let is_kept = |uri: &&String| {
@@ -268,6 +298,7 @@ impl Tasks {
         let other_extensions = caller.extensions.iter().filter(is_kept);
         let request = TurnRequest {
             message,
+            answer,
             metadata: request.metadata,
             accepted_output_modes: configuration.accepted_output_modes,
             extensions: caller.active_extensions().into(),

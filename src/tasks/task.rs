@@ -1,5 +1,6 @@
 //! Reading, canceling and following one task, and downloading its artifacts.
 
+use super::approver::Readable;
 use super::caller::task_id;
 use super::events::Until;
 use super::{Caller, EventStream, Output, StreamItem, Tasks, history_length};
@@ -26,7 +27,7 @@ impl Tasks {
         let scope = self.target(caller, &request.tenant).await?.scope;
         let view =
             self.view(caller, &scope, history_length("historyLength", request.history_length)?);
-        let (head, rows) = self.replica.reader.find(&scope, task_id("id", &request.id)?).await?;
+        let (head, rows) = self.readable_with_log(&scope, task_id("id", &request.id)?).await?;
         Ok(self.replica.reader.task(Read { rows, ..Read::of(&head, &view) }).await?.into())
     }
 
@@ -37,7 +38,8 @@ impl Tasks {
         task: &str,
         selection: Selection,
     ) -> Result<Download> {
-        let head = self.head(&self.target(caller, agent).await?, "id", task).await?;
+        let scope = self.target(caller, agent).await?.scope;
+        let head = self.readable(&scope, task_id("id", task)?).await?.head;
         self.replica.reader.download(head, selection).await
     }
 
@@ -71,7 +73,7 @@ impl Tasks {
         let id = task_id("id", &request.id)?;
         let permit = self.admit_stream(caller)?;
         let mut follower = self.replica.followers.follow(id, &caller.name);
-        let head = self.replica.reader.head(&target.scope, id).await?;
+        let Readable { head, is_lent } = self.readable(&target.scope, id).await?;
         let state = head.at.state;
         let last = head.at.seq;
         let seq = match resume {
@@ -93,6 +95,7 @@ impl Tasks {
         let output = Output::Task(task.into());
         let ends_turn = seq == last && head.is_at_rest();
         let first = StreamItem { seq, output, ends_turn };
-        self.stream(caller, permit, first, rest, Until::TaskEnds, view.inline_limit)
+        let until = if is_lent { Until::QuestionCloses { asked: last } } else { Until::TaskEnds };
+        self.stream(caller, permit, first, rest, until, view.inline_limit)
     }
 }

@@ -48,7 +48,7 @@ consoleTest("a planner's graph has its children, from either end", async ({ page
   assert.deepEqual(await graph(), expected);
 });
 
-consoleTest("the operator answers their own task, and cannot answer another's", async ({ page, serve }) => {
+consoleTest("the operator answers their own task and another's", async ({ page, serve }) => {
   const server = await serve(SIGN_IN);
   await signIn(page, `${server.console}try`);
   await say(page, "ask");
@@ -61,12 +61,15 @@ consoleTest("the operator answers their own task, and cannot answer another's", 
 
   const task = await server.send("ask");
   await page.goto(`${server.console}context?id=${task.contextId}&task=${task.id}`);
-  await see(page, "#read-only");
-  const data = { text: "Ahoy", task: task.id, context: task.contextId };
+  const data = { text: "Ahoy", task: task.id, context: task.contextId, question: "an earlier one" };
   const headers = { "A2ad-Console": "1", Authorization: `Bearer ${KEYS.olga}` };
   const refused = await page.request.post(`${server.console}send`, { data, headers });
-  assert.equal(refused.status(), 404);
+  assert.equal(refused.status(), 400);
   assert.equal(await server.state(task.id), "TASK_STATE_INPUT_REQUIRED");
+  await say(page, "Aye");
+  await see(page, ".artifact", "Aye");
+  await see(page, ".message", "by key:olga");
+  await see(page, "#read-only");
 });
 
 consoleTest("a file is sent, and a direct reply or a refusal is shown in the form", async ({ page, serve }) => {

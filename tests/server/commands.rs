@@ -43,7 +43,7 @@ impl Shell {
         serde_json::from_str(&self.run(&format!("{line} --json")).await).unwrap()
     }
 
-    async fn refusal(&self, line: &str) -> String {
+    pub async fn refusal(&self, line: &str) -> String {
         self.0.refusal(&Vec::from_iter(line.split(' '))).await
     }
 

@@ -9,6 +9,7 @@ mod admin;
 mod agent_api;
 #[cfg(target_os = "linux")]
 mod agents_bytes;
+mod approvals;
 mod background;
 mod backups;
 mod bindings;

@@ -17,7 +17,7 @@ use super::{Visit, files, links, parts, widgets};
 use crate::basics::budget::MemoryWait;
 use crate::basics::offload::{HEAVY_BYTES, compute_if};
 use crate::error::{Error, Kind, Result};
-use crate::proto::admin::{GetClusterRequest, TaskDetails, TaskSummary};
+use crate::proto::admin::{AnswerTaskRequest, GetClusterRequest, TaskDetails, TaskSummary};
 use crate::proto::{AgentCard, Message, Part};
 use crate::tasks::Sent;
 
@@ -26,7 +26,7 @@ const CARD_TIMEOUT: Duration = Duration::from_secs(2);
 /// An upload is in memory as it arrived, as the fields of a form, and as a message.
 const UPLOAD_COPIES: usize = 3;
 
-/// Whether the task is one that the operator started, and so may answer or refine.
+/// Whether the task is one that the operator started, and so may refine.
 pub(super) fn is_own(visit: &Visit<'_>, task: &TaskSummary) -> bool {
     task.caller == *visit.operator.name
 }
@@ -106,6 +106,9 @@ pub(super) fn follow_up(visit: &Visit<'_>, task: &TaskSummary, details: &TaskDet
         }
         input type="hidden" name="context" value=(task.context_id);
         input type="hidden" name=(if is_answer { "task" } else { "reference" }) value=(task.id);
+        @if let Some(question) = &details.question {
+            input type="hidden" name="question" value=(question.id);
+        }
     };
     form(visit, &task.agent, false, purpose)
 }
@@ -127,7 +130,14 @@ fn form(visit: &Visit<'_>, agent: &str, has_focus: bool, purpose: Markup) -> Mar
 }
 
 pub(super) async fn send(visit: &Visit<'_>, body: Body) -> Result<Response> {
-    let (agent, message) = receive(visit, body).await?;
+    let (agent, question_id, message) = receive(visit, body).await?;
+    if !message.task_id.is_empty() {
+        let conversation = links::context(&message.context_id);
+        let id = message.task_id.clone();
+        let request = AnswerTaskRequest { id, answer: Some(message), question_id };
+        visit.admin.answer_task(&visit.operator, request).await?;
+        return Ok(reply::go_to(&(conversation + "#text")));
+    }
     Ok(match visit.admin.send(&visit.operator, &agent, message).await? {
         Sent::Task(task) => reply::go_to(&(links::context(&task.context_id) + "#text")),
         Sent::Reply(message) => {
@@ -140,8 +150,9 @@ pub(super) async fn send(visit: &Visit<'_>, body: Body) -> Result<Response> {
     })
 }
 
-/// Reads the agent's name and the message within the memory budget. Sending makes its own reservation.
-async fn receive(visit: &Visit<'_>, body: Body) -> Result<(String, Message)> {
+/// Reads the agent's name, the question's id and the message within the memory budget.
+/// Sending makes its own reservation.
+async fn receive(visit: &Visit<'_>, body: Body) -> Result<(String, String, Message)> {
     let limit = visit.admin.request_size_limit();
     let as_base64 = limit.saturating_add(limit / 3).saturating_add(SMALL_FORM_BYTES);
     let announced = body.size_hint().upper().and_then(|bytes| usize::try_from(bytes).ok());
@@ -150,7 +161,7 @@ async fn receive(visit: &Visit<'_>, body: Body) -> Result<(String, Message)> {
     reserved.resize(expected.saturating_mul(UPLOAD_COPIES), MemoryWait::Brief).await?;
     let form = Fields::from_body(visit.admin, body, as_base64).await?;
     let message = compute_if(form.text("file").len() > HEAVY_BYTES, || message(&form)).await?;
-    Ok((form.text("agent").into(), message))
+    Ok((form.text("agent").into(), form.text("question").into(), message))
 }
 
 fn message(form: &Fields) -> Result<Message> {

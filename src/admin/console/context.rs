@@ -65,13 +65,14 @@ pub(super) async fn page(visit: &Visit<'_>) -> Result<Response> {
     Ok(Page::new(title, content).within(Section::Tasks).busy(is_busy).render(Some(visit)))
 }
 
-/// The operator's task that the URL names, or else their latest that is not a child.
+/// The task that the URL names, if it asks or is the operator's, or else their latest that is not a child.
 fn task_to_follow_up<'a>(
     visit: &Visit<'_>,
     tasks: &'a [(TaskSummary, TaskDetails)],
 ) -> Option<&'a (TaskSummary, TaskDetails)> {
     let own = || tasks.iter().rev().filter(|(task, _)| compose::is_own(visit, task));
-    let named = own().find(|(task, _)| task.id == visit.query.text("task"));
+    let asking = tasks.iter().filter(|(task, _)| task.state().is_interrupted());
+    let named = own().chain(asking).find(|(task, _)| task.id == visit.query.text("task"));
     named.or_else(|| own().find(|(_, details)| details.parent_id.is_empty())).or(own().next())
 }
 
@@ -87,7 +88,7 @@ fn exchange(
                 (widgets::task_link(&task.id))
                 span .muted { (task.caller) " to " (widgets::agent_name(&task.agent)) " · " (widgets::ago(task.create_time)) }
                 span .rule {}
-                @if compose::is_own(visit, task) && task.state().is_settled() {
+                @if task.state().is_interrupted() || (compose::is_own(visit, task) && task.state().is_settled()) {
                     a href=(links::reply_to(&task.context_id, &task.id)) {
                         @if task.state().is_interrupted() { "Answer" } @else { "Refine" }
                     }

@@ -112,11 +112,12 @@ pub(super) async fn message_part(visit: &Visit<'_>) -> Result<Response> {
 pub(super) async fn event(visit: &Visit<'_>) -> Result<Response> {
     let event = read_event(visit).await?;
     let printed = compute_if(event.encoded_len() > HEAVY_BYTES, || {
-        let TaskEvent { sequence, update, answer, attempt, cause } = &event;
+        let TaskEvent { sequence, update, answer, attempt, cause, answered_by } = &event;
         let update = serde_json::to_value(update).unwrap_or_default();
         let answer = serde_json::to_value(answer).unwrap_or_default();
         let json = json!({
             "sequence": sequence, "attempt": attempt, "update": update, "answer": answer, "cause": cause,
+            "answeredBy": answered_by,
         });
         format!("{json:#}\n")
     });

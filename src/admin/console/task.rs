@@ -6,7 +6,7 @@ use super::layout::{Page, Section};
 use super::reply::Response;
 use super::timeline::{self, Cursor};
 use super::widgets::{self, badge, count};
-use super::{Visit, actions, compose, links, steps};
+use super::{Visit, actions, links, steps};
 use crate::error::Result;
 use crate::proto::TaskState;
 use crate::proto::admin::{Child, TaskDetails, TaskSummary, Webhook, WebhookState};
@@ -27,7 +27,7 @@ pub(super) async fn page(visit: &Visit<'_>) -> Result<Response> {
                 h1 { span .title { (title) } span id="state" role="status" { (widgets::progress(&task)) } }
             }
             div .actions {
-                @if compose::is_own(visit, &task) && task.state().is_interrupted() {
+                @if task.state().is_interrupted() {
                     a id="answer" .button .primary href=(links::reply_to(&task.context_id, &task.id)) { "Answer" }
                 }
                 a id="conversation" .button href=(links::context(&task.context_id)) { "Conversation" }
@@ -93,6 +93,10 @@ fn facts(task: &TaskSummary, details: &TaskDetails) -> Markup {
             @if !details.retried_as.is_empty() { (fact("Retried as", widgets::task_link(&details.retried_as))) }
             @if !references.is_empty() {
                 (fact("Refers to", html! { @for id in &references { div { (widgets::task_link(id)) } } }))
+            }
+            @if let Some(question) = &details.question {
+                @if !question.approvers.is_empty() { (fact("Approvers", html! { (question.approvers.join(", ")) })) }
+                @if let Some(deadline) = question.deadline { (fact("Answer by", html! { (deadline.0.to_string()) })) }
             }
             (fact("Created", widgets::ago(task.create_time)))
             (fact("Duration", html! { (widgets::lifetime(task)) }))

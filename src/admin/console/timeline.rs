@@ -139,7 +139,7 @@ impl<'a> Batch<'a> {
         let mut messages: Vec<_> = files::messages(event).enumerate().collect();
         let remark = messages.pop_if(|_| status.is_some_and(|it| it.message.is_some()));
         for message in messages {
-            self.add_message(message, time);
+            self.add_message(message, &event.answered_by, time);
         }
         match event.update.as_ref().and_then(|update| update.payload.as_ref()) {
             Some(Payload::Task(task)) => {
@@ -159,12 +159,18 @@ impl<'a> Batch<'a> {
         }
     }
 
-    fn add_message(&mut self, message: (usize, &Message), time: Option<Timestamp>) {
+    fn add_message(
+        &mut self,
+        message: (usize, &Message),
+        answered_by: &str,
+        time: Option<Timestamp>,
+    ) {
         let is_agent = message.1.role() == Role::Agent;
         self.push(html! {
             li .message .from-caller[!is_agent] {
                 div .entry {
-                    strong { @if is_agent { "Agent" } @else { "Caller" } }
+                    strong { @if is_agent { "Agent" } @else if answered_by.is_empty() { "Caller" } @else { "Answer" } }
+                    @if !answered_by.is_empty() { span .muted { "by " (answered_by) } }
                     (self.raw_link(self.cursor.after, time))
                 }
                 (self.parts(message))

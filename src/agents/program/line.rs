@@ -5,7 +5,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
 use super::step_lines::{decode_result, decode_step, decode_usage};
-use crate::agents::reports::{Action, Report, TurnEnd, check_event, check_wait, check_weight};
+use crate::agents::reports::{
+    Action, Report, TurnEnd, check_event, check_question, check_wait, check_weight,
+};
 use crate::proto::lossless::{self, ParseError};
 use crate::proto::{Message, StreamResponse, json};
 use crate::task::{Weight, check};
@@ -47,6 +49,7 @@ impl Line {
         fields.retain(|key, value| !value.is_null() && key != "checkpoint" && key != "memory");
         let memory =
             memory.map(JsonText::object).transpose().map_err(|_| "memory: must be an object")?;
+        let question = fields.remove("question");
         let mut command = take_command(|key| fields.remove(key))?;
         let step_key = step.as_ref().map(|_| "step").or(result.as_ref().map(|_| "stepResult"));
         // Beside an event, the keys for steps are ignored as any others are.
@@ -60,7 +63,7 @@ impl Line {
         let ignored_key = fields.keys().find(|key| !EVENT_KEYS.contains(&key.as_str())).cloned();
         let ignored_key = ignored_key.or(step_key.filter(|_| has_event).map(Into::into));
         let event = json::read::<StreamResponse>(line).map_err(|mismatch| mismatch.to_string())?;
-        let action = match (event.payload, command) {
+        let mut action = match (event.payload, command) {
             (Some(mut event), None) => {
                 check_event(&mut event)?;
                 Some(Action::Event(event))
@@ -73,6 +76,11 @@ impl Line {
             }
             (None, command) => command,
         };
+        if let Some(question) = question {
+            let QuestionLine { timeout_seconds, approvers, schema } = read("question", question)?;
+            let asking = check_question(action, timeout_seconds, approvers, schema);
+            action = Some(asking.map_err(|problem| format!("question: {problem}"))?);
+        }
         Ok(Self { report: Report { action, checkpoint, memory }, ignored_key })
     }
 }
@@ -105,6 +113,14 @@ struct WaitLine {
 struct RetryLine {
     key: String,
     new_key: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct QuestionLine {
+    timeout_seconds: Option<f64>,
+    approvers: Option<Vec<String>>,
+    schema: Option<Json>,
 }
 
 fn take_command(mut take: impl FnMut(&str) -> Option<Json>) -> Result<Option<Action>, String> {

@@ -13,7 +13,7 @@ use crate::agents::forwarder::EventForwarder;
 use crate::agents::stop::unless_stopped;
 use crate::proto::TaskStatus;
 use crate::proto::stream_response::Payload;
-use crate::{AgentResult, BoxError, Incoming, JsonText, Stopped, TaskHandle, Turn};
+use crate::{AgentResult, BoxError, Incoming, JsonText, Question, Stopped, TaskHandle, Turn};
 
 /// How many children one turn may await at once.
 const MAX_AWAITS: usize = 10_000;
@@ -59,6 +59,7 @@ pub(in crate::agents) async fn apply(turn: Turn, reporter: &mut impl Reporter) -
 /// What ends a turn that has a task. Any checkpoint that came with it has been saved or staged.
 enum Last {
     Status(TaskStatus),
+    Ask(Box<Question>),
     End(TurnEnd),
 }
 
@@ -112,6 +113,10 @@ async fn apply_to_task(
                 if let Some(status) = forwarder.forward(event, checkpoint).await? {
                     return Ok(Last::Status(status));
                 }
+            }
+            Some(Action::Ask(event, question)) => {
+                Box::pin(forwarder.forward(*event, checkpoint)).await?;
+                return Ok(Last::Ask(question));
             }
             Some(Action::Call(call)) => Box::pin(forwarder.call(*call, checkpoint)).await?,
             Some(Action::AnswerChild { key, message }) => {
@@ -184,6 +189,7 @@ async fn prepare_end(
 fn end(forwarder: EventForwarder, last: Last) -> AgentResult {
     let end = match last {
         Last::Status(status) => return Ok(forwarder.end(status)),
+        Last::Ask(question) => return Ok(forwarder.task.ask(*question)),
         Last::End(end) => end,
     };
     let task = forwarder.task;

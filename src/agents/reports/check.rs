@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 
-use crate::Wait;
+use super::Action;
 use crate::basics::offload::HEAVY_BYTES;
 use crate::proto::stream_response::Payload;
 use crate::proto::{Task, TaskState, new_id};
 use crate::task::{RetryPolicy, Weight, check};
+use crate::{Question, Wait};
 
 /// Checks an event from a program or a worker, and gives ids to whole artifacts that have none.
 pub(in crate::agents) fn check_event(event: &mut Payload) -> Result<(), String> {
@@ -85,4 +86,28 @@ pub(in crate::agents) fn check_retries(
         first_pause,
         longest_pause: longest.unwrap_or(default.longest_pause),
     })
+}
+
+/// Joins the terms of a question to the event that asks it. A time in the past counts as no time at all.
+pub(in crate::agents) fn check_question(
+    action: Option<Action>,
+    seconds: Option<f64>,
+    approvers: Option<Vec<String>>,
+    schema: Option<serde_json::Value>,
+) -> Result<Action, String> {
+    let misplaced = "it must stand beside a status of TASK_STATE_INPUT_REQUIRED that has a message";
+    let Some(Action::Event(event)) = action else { return Err(misplaced.into()) };
+    let status = match &event {
+        Payload::StatusUpdate(update) => update.status.as_ref(),
+        Payload::Task(task) => task.status.as_ref(),
+        _ => None,
+    };
+    let status = status.filter(|it| it.state() == TaskState::InputRequired);
+    let message = status.and_then(|it| it.message.clone()).ok_or(misplaced)?;
+    if seconds.is_some_and(f64::is_nan) {
+        return Err("its timeout is not a number".into());
+    }
+    let timeout =
+        seconds.map(|it| Duration::try_from_secs_f64(it.max(0.0)).unwrap_or(Duration::MAX));
+    Ok(Action::Ask(event.into(), Question { message, timeout, approvers, schema }.into()))
 }

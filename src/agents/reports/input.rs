@@ -14,6 +14,8 @@ pub(in crate::agents) struct TurnInput<'a> {
     pub(in crate::agents) task_id: &'a str,
     pub(in crate::agents) context_id: &'a str,
     pub(in crate::agents) caller: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(in crate::agents) answered_by: Option<&'a str>,
     pub(in crate::agents) attempt: u32,
     pub(in crate::agents) wakes: u32,
     pub(in crate::agents) message_position: u64,
@@ -39,6 +41,7 @@ impl<'a> TurnInput<'a> {
             task_id: turn.task_id(),
             context_id: turn.context_id(),
             caller: turn.caller(),
+            answered_by: turn.answered_by(),
             attempt: turn.attempt(),
             wakes: turn.wakes(),
             message_position: turn.message_position(),
@@ -61,6 +64,7 @@ fn print_woken_by<S: Serializer>(woken_by: &Option<WokenBy>, out: S) -> Result<S
     let name = woken_by.map(|it| match it {
         WokenBy::Children => "children",
         WokenBy::Timer => "timer",
+        WokenBy::Timeout => "timeout",
     });
     name.serialize(out)
 }

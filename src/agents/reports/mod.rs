@@ -14,7 +14,9 @@ use std::sync::Arc;
 use tonic::async_trait;
 
 pub(super) use apply::apply;
-pub(super) use check::{check_event, check_retries, check_seconds, check_wait, check_weight};
+pub(super) use check::{
+    check_event, check_question, check_retries, check_seconds, check_wait, check_weight,
+};
 pub(super) use input::TurnInput;
 pub(super) use queries::{Found, Query};
 pub(super) use steps::{StepEnd, StepReply};
@@ -22,7 +24,7 @@ pub(super) use steps::{StepEnd, StepReply};
 use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Task};
 use crate::task::{Interruption, StepCall, Usage};
-use crate::{BoxError, Call, Incoming, JsonText, ProtocolError, Wait};
+use crate::{BoxError, Call, Incoming, JsonText, ProtocolError, Question, Wait};
 
 /// One thing that an outside agent says during a turn. Its content has been checked.
 pub(super) struct Report {
@@ -36,6 +38,8 @@ pub(super) struct Report {
 #[expect(clippy::large_enum_variant, reason = "there is one at a time, and most are events")]
 pub(super) enum Action {
     Event(Payload),
+    /// An event that makes the task input-required, and the terms of its question.
+    Ask(Box<Payload>, Box<Question>),
     Call(Box<Call>),
     AnswerChild {
         key: String,

@@ -7,7 +7,8 @@ use tonic::Code;
 
 use super::step_frames;
 use crate::agents::reports::{
-    Action, Found, Query, Report, TurnEnd, TurnInput, check_event, check_wait, check_weight,
+    Action, Found, Query, Report, TurnEnd, TurnInput, check_event, check_question, check_wait,
+    check_weight,
 };
 use crate::error::{Error, chain};
 use crate::proto::stream_response::Payload;
@@ -26,6 +27,7 @@ pub(super) fn encode_turn(input: TurnInput<'_>) -> worker::Turn {
         // The message has it.
         context_id: _,
         caller,
+        answered_by,
         attempt,
         wakes,
         message_position,
@@ -41,12 +43,14 @@ pub(super) fn encode_turn(input: TurnInput<'_>) -> worker::Turn {
         None => worker::WokenBy::Unspecified,
         Some(WokenBy::Children) => worker::WokenBy::Children,
         Some(WokenBy::Timer) => worker::WokenBy::Timer,
+        Some(WokenBy::Timeout) => worker::WokenBy::Timeout,
     };
     worker::Turn {
         message: Some(message.clone()),
         task_id: task_id.into(),
         task: task.cloned(),
         caller: caller.into(),
+        answered_by: answered_by.unwrap_or_default().into(),
         attempt,
         checkpoint: checkpoint.map(|it| it.as_str().into()).unwrap_or_default(),
         memory: memory.map(String::from).filter(|text| text != "{}").unwrap_or_default(),
@@ -62,11 +66,16 @@ pub(super) fn encode_turn(input: TurnInput<'_>) -> worker::Turn {
 
 /// Decodes and checks a report. The error says what is wrong.
 pub(super) fn decode_report(report: worker::Report) -> Result<Report, String> {
-    let worker::Report { turn: _, checkpoint, memory, refusal, failed_step, action, .. } = report;
+    let worker::Report {
+        turn: _, checkpoint, memory, refusal, failed_step, action, question, ..
+    } = report;
     let memory = non_empty(memory).map(JsonText::object).transpose().map_err(bad("memory"))?;
     let checkpoint =
         non_empty(checkpoint).map(JsonText::new).transpose().map_err(bad("checkpoint"))?;
-    let action = action.map(|it| decode_action(it, refusal, failed_step)).transpose()?;
+    let mut action = action.map(|it| decode_action(it, refusal, failed_step)).transpose()?;
+    if let Some(question) = question {
+        action = Some(decode_question(action, question).map_err(bad("question"))?);
+    }
     Ok(Report { action, checkpoint, memory })
 }
 
@@ -126,6 +135,14 @@ fn decode_event(event: Update) -> Result<Payload, String> {
 fn decode_message(message: &[u8]) -> Result<Message, String> {
     check_weight(message.len(), || Weight::of_protobuf(Shape::Message, message))?;
     Message::decode(message).map_err(|cause| cause.to_string())
+}
+
+fn decode_question(action: Option<Action>, question: worker::Question) -> Result<Action, String> {
+    let worker::Question { timeout_seconds, approvers, schema } = question;
+    check_weight(schema.len(), || Weight::of_json(schema.as_bytes()))?;
+    let schema = non_empty(schema).map(|it| serde_json::from_str(&it)).transpose();
+    let schema = schema.map_err(|cause| format!("its schema is not JSON: {cause}"))?;
+    check_question(action, timeout_seconds, Some(approvers).filter(|it| !it.is_empty()), schema)
 }
 
 fn decode_wait(wait: worker::Wait) -> Result<Wait, String> {

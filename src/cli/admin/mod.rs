@@ -1,6 +1,7 @@
 //! The operator's commands, which are clients of the admin service.
 
 mod agents;
+mod answer;
 mod change;
 mod client;
 mod filter;

@@ -136,12 +136,17 @@ fn overview(details: &TaskDetails) -> String {
         let agent = if task.agent.is_empty() { "'(default)'" } else { &task.agent };
         activity += &format!("; its agent is paused until `a2ad agents resume {agent}`");
     }
+    let question = details.question.clone().unwrap_or_default();
     let fields = [
         ("Task", task.id.clone()),
         ("Title", details.title.clone()),
         ("State", words::state(task.state())),
         ("Activity", activity),
         ("Status", details.status_text.clone()),
+        ("Question", question.id),
+        ("Approvers", question.approvers.join(", ")),
+        ("Answer by", question.deadline.map(|it| words::time(Some(it))).unwrap_or_default()),
+        ("Schema", question.schema),
         ("Agent", words::agent(&task.agent)),
         ("Caller", task.caller),
         ("Context", task.context_id),

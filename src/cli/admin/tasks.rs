@@ -3,6 +3,7 @@
 use a2ad::BoxError;
 use clap::Subcommand;
 
+use super::answer::Answer;
 use super::change::{Change, Retry, Selection};
 use super::client::Client;
 use super::filter::Filter;
@@ -38,6 +39,8 @@ pub(in crate::cli) enum Command {
         /// The task
         id: String,
     },
+    /// Answer a task's question, whoever its approvers are
+    Answer(Answer),
     /// Cancel tasks that have not ended
     Cancel(Selection),
     /// Go on from where ended tasks stopped, as new tasks of the same callers
@@ -54,6 +57,7 @@ impl Command {
             Self::Steps { id, step: None } => steps::list(client, &id, json).await,
             Self::Steps { id, step: Some(number) } => steps::show(client, id, number, json).await,
             Self::Watch { id } => show::watch(client, &id, json).await,
+            Self::Answer(answer) => answer.run(client, json).await,
             Self::Cancel(selection) => Change::Cancel.run(client, selection, json).await,
             Self::Retry(retry) => retry.run(client, json).await,
             Self::Delete(selection) => Change::Delete.run(client, selection, json).await,

@@ -53,6 +53,9 @@ impl Timeline {
         self.attempt = event.attempt;
         if let Some(answer) = &event.answer {
             lines += &(self.flush() + &message_line(answer));
+            if !event.answered_by.is_empty() {
+                lines += &line("", "answered by", &event.answered_by);
+            }
         }
         match event.update.and_then(|update| update.payload) {
             Some(Payload::Task(task)) => {

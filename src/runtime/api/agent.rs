@@ -93,6 +93,11 @@ pub(in crate::runtime) enum Ending {
         refusal: Box<crate::task::Refusal>,
         then: crate::proto::TaskState,
     },
+    Ask {
+        question: Box<super::Question>,
+        checkpoint: Option<Vec<u8>>,
+        memory: Option<Vec<u8>>,
+    },
     Park {
         wait: Wait,
         checkpoint: Option<Vec<u8>>,

@@ -58,7 +58,8 @@ impl TaskHandle {
 
     /// Answers a child's question, and returns once the answer is on disk. Returns false, and does
     /// nothing, if the child is not asking, if an earlier attempt at this turn gave this answer, or if
-    /// the answer has an id and the child has had it with that id.
+    /// the answer has an id and the child has had it with that id. So it does if the question's terms
+    /// rule the answer out.
     pub async fn answer_child(
         &self,
         key: &str,
@@ -87,12 +88,16 @@ impl TaskHandle {
 }
 
 impl Incoming {
-    /// What ended the task's [wait](TaskHandle::wait), if this turn follows one.
+    /// What ended the task's [wait](TaskHandle::wait) or unanswered question, if this turn follows one.
     pub fn woken_by(&self) -> Option<WokenBy> {
-        self.prior.woken_by
+        if self.attempt.request.has_timed_out {
+            Some(WokenBy::Timeout)
+        } else {
+            self.prior.woken_by
+        }
     }
 
-    /// How many waits there have been since the message.
+    /// How many waits and unanswered questions there have been since the message.
     pub fn wakes(&self) -> u32 {
         self.attempt.request.wakes
     }

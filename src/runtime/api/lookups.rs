@@ -179,7 +179,13 @@ impl Incoming {
         let reader = self.reader();
         let writer = &self.attempt.turn.writer;
         let context_id = Some(self.context_id().to_owned());
-        let filter = Filter { scope: writer.scope.clone(), context_id, state: None, since: None };
+        let filter = Filter {
+            scope: writer.scope.clone(),
+            context_id,
+            state: None,
+            since: None,
+            approves_as: Vec::new(),
+        };
         let mut tasks = Vec::new();
         let mut reserved = self.attempt.reserve();
         let mut place = Some(ListPosition::START);

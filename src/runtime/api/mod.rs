@@ -8,6 +8,7 @@ mod handle;
 mod incoming;
 mod lookups;
 mod protocol_error;
+mod question;
 mod steps;
 mod turn;
 mod undo;
@@ -19,6 +20,7 @@ pub use file::FileStream;
 pub use handle::{ArtifactStream, TaskHandle};
 pub use incoming::Incoming;
 pub use protocol_error::ProtocolError;
+pub use question::Question;
 pub use steps::{Step, StepError, StepTry};
 pub use turn::Turn;
 

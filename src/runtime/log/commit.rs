@@ -59,6 +59,7 @@ impl InFlight {
         let note = |note, content: Vec<u8>| Subject::Note(head.id, note).with_checksum(&content);
         let request = pending.request.filter(|_| head.turn.is_some() || head.has_ended_badly());
         let memory = Subject::Memory(&head.scope, &head.context_id);
+        let terms = run.events.last().and_then(|event| event.terms.as_ref());
         let write = Write {
             rows: log_rows(head.id, &run, pending.bytes),
             request: request.map(|it| note(Note::TurnRequest, it.encode_to_vec())),
@@ -68,6 +69,7 @@ impl InFlight {
             freed_key: pending.freed_key,
             webhook: pending.webhook,
             wait: pending.wait,
+            approvers: terms.map(|it| it.approvers.clone()).unwrap_or_default(),
             steps: pending.steps.into_values().collect(),
             usage: pending.usage,
             children: child_writes,

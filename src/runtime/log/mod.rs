@@ -8,6 +8,7 @@ mod follower;
 mod followers;
 mod pending;
 mod private_json;
+mod question;
 mod reader;
 mod steps;
 mod stop;

@@ -228,6 +228,7 @@ impl TaskWriter {
                     task.write(0).wait = Some(change);
                 }
                 Effect::Delay(pause) => task.due = Some(clock_after(pause)),
+                Effect::DueAt(time) => task.due = Some(time),
                 Effect::BackOff(losses) => {
                     task.due = Some(clock_after(Backoff::before_rerun(losses)))
                 }

@@ -15,7 +15,7 @@ use crate::runtime::clock;
 use crate::store::{AdoptedChild, Head, Note, StepRow, StoredTurn, Subject};
 use crate::task::{
     AwaitedChildren, CHILD_KEY_PREFIX, Change, Event, Losses, News, Phase, PlacedStep, Position,
-    Progress, Status, StepBody, StepStatus, TurnRequest, WaitChange, WaitState, WokenBy,
+    Progress, Status, StepBody, StepStatus, Terms, TurnRequest, WaitChange, WaitState, WokenBy,
     mark_retry,
 };
 
@@ -73,8 +73,11 @@ pub(super) async fn copy(draft: &mut Draft<'_>, old: &Head, mut plan: Plan) -> R
     last.head.at = progress.at;
     last.head.attempts = attempts;
     let note = |note, content: &[u8]| Subject::Note(id, note).with_checksum(content);
-    if has_turn {
+    let terms = if has_turn { Terms::default() } else { plan.past.terms };
+    last.approvers = terms.approvers;
+    if has_turn || terms.deadline.is_some() {
         let (phase, due) = match wait {
+            _ if !has_turn => (Phase::Parked, terms.deadline),
             Some(WaitChange::Begin { awaited, .. }) => (Phase::Parked, awaited.until),
             _ => (Phase::Queued, Some(replica.stamps.next())),
         };

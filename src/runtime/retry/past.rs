@@ -10,7 +10,9 @@ use crate::proto::stream_response::Payload;
 use crate::proto::{Message, Struct, TaskState, TaskStatus};
 use crate::runtime::{Follower, Replica, parse_task_id};
 use crate::store::Head;
-use crate::task::{CHILD_KEY_PREFIX, Event, PARENT_KEY, RequestOptions, TurnRequest, unmark_retry};
+use crate::task::{
+    CHILD_KEY_PREFIX, Event, PARENT_KEY, RequestOptions, Terms, TurnRequest, unmark_retry,
+};
 
 #[derive(Default)]
 pub(super) struct Past {
@@ -25,6 +27,8 @@ pub(super) struct Past {
     pub(super) state: TaskState,
     /// No turn ran when the task ended, since it waited for an answer.
     pub(super) was_asking: bool,
+    /// The terms of the question that it was asking.
+    pub(super) terms: Terms,
     pub(super) failed_step: Option<u32>,
     pub(super) calls: BTreeMap<String, PastCall>,
 }
@@ -89,12 +93,20 @@ impl Past {
             let message: Message = *message;
             let extensions = message.extensions.clone();
             let answers = self.state.into();
-            self.answer =
-                Some(TurnRequest { message, extensions, answers, after, ..Default::default() });
+            let answered_by = event.answered_by;
+            self.answer = Some(TurnRequest {
+                message,
+                extensions,
+                answers,
+                after,
+                answered_by,
+                ..Default::default()
+            });
             self.answered = stamp;
         }
         self.state = status.state();
         self.was_asking = event.ends_turn;
+        self.terms = *event.terms.unwrap_or_default();
         let metadata = update.metadata.as_ref().map(Struct::to_json).unwrap_or_default();
         for (name, link) in metadata.as_object().into_iter().flatten() {
             if let Some(key) = name.strip_prefix(CHILD_KEY_PREFIX)

@@ -125,6 +125,7 @@ impl Plan {
         if let Some(stored) = stored.filter(|it| it.after == 0) {
             let first_task_id = String::new();
             self.request = TurnRequest { wakes: 0, wait: None, first_task_id, ..stored };
+            self.request.has_timed_out = false;
         }
         self.checkpoint = None;
         for step in &mut self.steps {
@@ -153,7 +154,8 @@ impl Plan {
         if let Some(answer) = self.past.answer.take() {
             self.request = answer;
         }
-        if let Some(stored) = stored.filter(|it| it.after == self.request.after) {
+        // After a timeout, the last answer in the log may be one that the agent did not take.
+        if let Some(stored) = stored.filter(|it| it.after == self.request.after || it.wakes > 0) {
             self.request = stored;
         }
         if self.request.first_task_id.is_empty() {

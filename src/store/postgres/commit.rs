@@ -20,8 +20,9 @@ const BYTES_PER_SECOND: usize = 2 << 20;
 type Push = fn(&mut RowArray, &Write) -> StoreResult<()>;
 
 /// The arguments that the writes fill, each with its row type.
-const ARGUMENTS: [(&str, &str, Push); 13] = [
+const ARGUMENTS: [(&str, &str, Push); 14] = [
     ("writes", "a2ad_write", push_head),
+    ("approvers", "a2ad_approvers", push_approvers),
     ("events", "a2ad_events", push_events),
     ("notes", "a2ad_notes", push_notes),
     ("steps", "a2ad_steps", push_steps),
@@ -98,6 +99,15 @@ fn push_head(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
 fn push_events(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
     for Row { seq, only_chunks, body } in &write.rows {
         rows.push(&[&write.head.id, only_chunks, seq, body])?;
+    }
+    Ok(())
+}
+
+/// A row with an empty name removes the approvers of a question that has closed.
+fn push_approvers(rows: &mut RowArray, write: &Write) -> StoreResult<()> {
+    let removal = write.closes_question().then_some("");
+    for approver in removal.into_iter().chain(write.approvers.iter().map(String::as_str)) {
+        rows.push(&[&approver, &&*write.head.scope.agent, &write.head.id])?;
     }
     Ok(())
 }

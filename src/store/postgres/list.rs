@@ -19,7 +19,8 @@ impl Postgres {
         after: ListPosition,
         limit: i64,
     ) -> StoreResult<Listing> {
-        let sql = format!("SELECT {HEAD}, total FROM a2ad_list({PAGE_ARGUMENTS})");
+        let sql =
+            format!("SELECT {HEAD}, total FROM a2ad_list({PAGE_ARGUMENTS}, approves_as => $9)");
         let rows = self.query_page(&sql, filter, after, limit).await?;
         let total = rows.first().map_or(0, |row| row.get("total"));
         Ok(Listing { heads: to_whole_heads(&rows), total, logs: HashMap::new() })
@@ -51,6 +52,7 @@ impl Postgres {
             &after.stamp,
             &after.id,
             &limit,
+            &Vec::from_iter(filter.approvers().iter().map(String::as_str)),
         ];
         self.calls.query(sql, &values).await
     }

@@ -28,6 +28,7 @@ pub(in crate::store) const MIGRATIONS: Migrations = [
     ),
     concat!(
         include_str!("migrations/3/tables.sql"),
+        include_str!("migrations/3/approvers.sql"),
         include_str!("migrations/3/arguments.sql"),
         include_str!("migrations/3/reserved.sql"),
     ),

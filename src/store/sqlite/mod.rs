@@ -1,6 +1,7 @@
 //! SQLite: one writing connection, and readers that never wait for it.
 
 mod acquire;
+mod approvers;
 mod checkpoint;
 mod database;
 mod file;
@@ -241,7 +242,9 @@ impl Store for Sqlite {
             let heads = read::list(&snapshot, &filter, after, limit, |head, row| {
                 logs.extend(read::log_in_row(head, row).map(|rows| (head.id, rows)));
             })?;
-            Ok(Listing { heads, total: read::count(&snapshot, &filter)?, logs })
+            let mut listing = Listing { heads, total: read::count(&snapshot, &filter)?, logs };
+            approvers::add_to(&snapshot, &mut listing, &filter, after, limit)?;
+            Ok(listing)
         })
         .await
     }

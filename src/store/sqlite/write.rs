@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::keys::{founder, key};
 use super::packing::pack;
 use super::sql::{all, comma_separated, run};
-use super::{links, read, steps, turns, waits};
+use super::{approvers, links, read, steps, turns, waits};
 use crate::proto::TaskState;
 use crate::store::*;
 
@@ -82,6 +82,7 @@ fn put_task<'a>(
         turns::put(db, &write.head)?;
     }
     waits::put(db, write)?;
+    approvers::put(db, write)?;
     let step_bytes = steps::put(db, write)?;
     counts.add(&write.head.scope, write.head.at.state, 1);
     if let Some(base) = write.base {
@@ -271,6 +272,7 @@ pub(super) fn remove(db: &Connection, tasks: &[(i64, Vec<u8>, Scope, i32)]) -> R
         run(db, "DELETE FROM tasks WHERE key = ?1", [key])?;
         run(db, "DELETE FROM waits WHERE task = ?1", [key])?;
         run(db, "DELETE FROM steps WHERE task = ?1", [key])?;
+        run(db, "DELETE FROM approvers WHERE task = ?1", [key])?;
         for child in links::forget(db, *key)? {
             steps::fold_usage(db, child)?;
         }

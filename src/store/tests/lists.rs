@@ -29,7 +29,12 @@ async fn every_filter_pages_through_exactly_its_tasks(site: Site) {
                 for since in [None, Some(3), Some(7)] {
                     let scope = scope.clone();
                     let context_id = context_id.clone();
-                    check_pages(&*store, &Filter { scope, context_id, state, since }, &heads).await;
+                    check_pages(
+                        &*store,
+                        &Filter { scope, context_id, state, since, approves_as: Vec::new() },
+                        &heads,
+                    )
+                    .await;
                 }
             }
         }
@@ -56,7 +61,12 @@ async fn a_context_has_its_founder_once_and_no_lookalike(site: Site) {
                 for since in [None, Some(5), Some(6)] {
                     let scope = scope.clone();
                     let context_id = Some(context.clone());
-                    check_pages(&*store, &Filter { scope, context_id, state, since }, &heads).await;
+                    check_pages(
+                        &*store,
+                        &Filter { scope, context_id, state, since, approves_as: Vec::new() },
+                        &heads,
+                    )
+                    .await;
                 }
             }
         }

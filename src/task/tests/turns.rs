@@ -142,6 +142,7 @@ impl Model {
                 Effect::Abandon => self.abandoned += 1,
                 Effect::StoreWakeRequest(_)
                 | Effect::Delay(_)
+                | Effect::DueAt(_)
                 | Effect::BackOff(_)
                 | Effect::ChangeWait(WaitChange::Begin { .. }) => {
                     assert!(matches!(turn, TurnState::Parked { .. }));

@@ -213,8 +213,9 @@ CREATE TABLE memory_changes (
 -- Who may answer a task's question. The question's deadline is the due time of its parked turn.
 CREATE TABLE approvers (
     approver TEXT NOT NULL,
+    agent    TEXT NOT NULL,
     task     INTEGER NOT NULL,
-    PRIMARY KEY (approver, task)
+    PRIMARY KEY (approver, agent, task)
 ) STRICT, WITHOUT ROWID;
 
 CREATE INDEX approvers_by_task ON approvers (task);

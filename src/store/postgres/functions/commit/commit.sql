@@ -1,7 +1,7 @@
 -- Commits a whole batch, and returns the tasks whose writes lost a race.
 --
 -- Every statement that waits for locks takes them in one order: tasks, dedupe keys, counts, memories,
--- waits, links and webhooks, each sorted by its key. A task's lock covers its turn, events, notes, steps and usage.
+-- waits, links and webhooks, each sorted by its key. A task's lock covers its turn, events, notes, steps, usage and approvers.
 CREATE OR REPLACE FUNCTION a2ad_commit(
     me bigint,
     count_slot integer,
@@ -10,6 +10,7 @@ CREATE OR REPLACE FUNCTION a2ad_commit(
     writes a2ad_write[] DEFAULT '{}',
     events a2ad_events[] DEFAULT '{}',
     notes a2ad_notes[] DEFAULT '{}',
+    approvers a2ad_approvers[] DEFAULT '{}',
     steps a2ad_steps[] DEFAULT '{}',
     usage a2ad_usage[] DEFAULT '{}',
     dedupe_keys a2ad_dedupe_keys[] DEFAULT '{}',
@@ -46,6 +47,7 @@ BEGIN
         writes := ARRAY (SELECT w FROM unnest(writes) w WHERE id NOT IN (SELECT unnest(skipped)));
         events := ARRAY (SELECT e FROM unnest(events) e WHERE task NOT IN (SELECT unnest(skipped)));
         notes := ARRAY (SELECT n FROM unnest(notes) n WHERE task NOT IN (SELECT unnest(skipped)));
+        approvers := ARRAY (SELECT a FROM unnest(approvers) a WHERE task NOT IN (SELECT unnest(skipped)));
         steps := ARRAY (SELECT s FROM unnest(steps) s WHERE task NOT IN (SELECT unnest(skipped)));
         usage := ARRAY (SELECT u FROM unnest(usage) u WHERE task NOT IN (SELECT unnest(skipped)));
         freed_keys := ARRAY (SELECT k FROM unnest(freed_keys) k WHERE task NOT IN (SELECT unnest(skipped)));
@@ -75,6 +77,11 @@ BEGIN
     END IF;
     IF notes <> '{}' THEN
         INSERT INTO a2ad_notes SELECT * FROM unnest(notes) ON CONFLICT (task, kind) DO UPDATE SET body = excluded.body;
+    END IF;
+    IF approvers <> '{}' THEN
+        -- A row with an empty name only removes those of a question that has closed.
+        DELETE FROM a2ad_approvers WHERE task = ANY (ARRAY (SELECT task FROM unnest(approvers)));
+        INSERT INTO a2ad_approvers SELECT * FROM unnest(approvers) WHERE approver <> '' ON CONFLICT DO NOTHING;
     END IF;
     IF steps <> '{}' THEN
         -- A step that comes with no body keeps the one that it has.

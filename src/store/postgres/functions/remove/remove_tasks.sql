@@ -16,6 +16,7 @@ BEGIN
     ON CONFLICT (agent, caller, state, slot) DO UPDATE SET n = c.n + excluded.n;
     DELETE FROM a2ad_events WHERE task = ANY (tasks);
     DELETE FROM a2ad_notes WHERE task = ANY (tasks);
+    DELETE FROM a2ad_approvers WHERE task = ANY (tasks);
     DELETE FROM a2ad_steps WHERE task = ANY (tasks);
     DELETE FROM a2ad_waits WHERE task = ANY (ARRAY (
         SELECT task FROM a2ad_waits WHERE task = ANY (tasks) ORDER BY task FOR UPDATE));

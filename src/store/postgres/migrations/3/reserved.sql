@@ -20,15 +20,6 @@ CREATE TABLE a2ad_memory_changes (
     PRIMARY KEY (context, agent, caller, number)
 );
 
--- Who may answer a task's question.
-CREATE TABLE a2ad_approvers (
-    approver text COLLATE "C" NOT NULL,
-    task     uuid NOT NULL,
-    PRIMARY KEY (approver, task)
-);
-
-CREATE INDEX a2ad_approvers_by_task ON a2ad_approvers (task);
-
 -- How far each schedule has come.
 CREATE TABLE a2ad_schedules (
     name      text COLLATE "C" PRIMARY KEY,
