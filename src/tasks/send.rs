@@ -1,5 +1,6 @@
 //! Sending a message, and waiting for or following the turn that it starts.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use prost::Message as _;
@@ -54,6 +55,8 @@ enum Opening {
 struct FollowedTask {
     id: Uuid,
     scope: Scope,
+    /// An approver's reply counts against the approver's share of memory.
+    approver: Option<Arc<str>>,
     view: View,
     /// The number of the last event that was seen.
     seq: i64,
@@ -198,8 +201,18 @@ impl Tasks {
         let room = HEAVY_BYTES.min(self.inline_limit.unwrap_or(usize::MAX));
         let view = self.view(caller, &scope, history);
         let fold = if seq == 0 { Some((TaskFold::default(), room)) } else { None };
-        let mut task =
-            FollowedTask { id, scope, view, seq, is_settled: false, follower, fold, is_repeat };
+        let approver = is_approver.then(|| caller.name.clone());
+        let mut task = FollowedTask {
+            id,
+            scope,
+            approver,
+            view,
+            seq,
+            is_settled: false,
+            follower,
+            fold,
+            is_repeat,
+        };
         match first {
             Some(event) if event.update.is_message() => {
                 reserved.force(reserved.bytes() + 2 * event.size());
@@ -239,7 +252,7 @@ impl Tasks {
     /// The task as far as it has been followed. Its message was accepted, so this is never refused for
     /// a brief lack of memory.
     async fn reply_with(&self, task: &mut FollowedTask) -> Result<Output> {
-        let FollowedTask { id, scope, view, seq, follower, fold, is_repeat, .. } = task;
+        let FollowedTask { id, scope, approver, view, seq, follower, fold, is_repeat, .. } = task;
         let mut packed = match fold.take() {
             Some((fold, _)) => fold.finish(view, self.replica.reader.budget.open(&scope.caller)),
             None => {
@@ -247,7 +260,10 @@ impl Tasks {
                     follower.release();
                 }
                 let read = async {
-                    let (head, rows) = self.replica.reader.find(scope, *id).await?;
+                    let (mut head, rows) = self.replica.reader.find(scope, *id).await?;
+                    if let Some(approver) = approver {
+                        head = head.charged_to(approver);
+                    }
                     let memory_wait = MemoryWait::Unlimited;
                     self.replica
                         .reader
