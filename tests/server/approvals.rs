@@ -75,7 +75,7 @@ impl Site {
         let (first, shell) = commands::start(setup.clone()).await;
         let mut servers = vec![first];
         if setup.store().starts_with("postgres") {
-            servers.push(setup.start().await);
+            servers.push(commands::start(setup).await.0);
         }
         Self { servers, operator: shell.env("A2AD_KEY", "olga-key") }
     }
