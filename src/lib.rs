@@ -17,6 +17,7 @@
 //! | `schedules` | Tasks that start at set times |
 //! | `tls` | TLS and mutual TLS on the listener |
 //! | `jwt` | Callers identified by JSON Web Tokens, and signed cards |
+//! | `schema` | Answers checked against the JSON Schema of their [`Question`] |
 //! | `upstream` | The agent that fronts another A2A server |
 //! | `otel` | Spans joined to the caller's OpenTelemetry trace |
 //!
@@ -50,8 +51,8 @@ pub use protocols::GrpcService;
 pub use protocols::SigningKey;
 pub use runtime::{
     Abandoned, AbandonedStep, Agent, AgentResult, ArtifactStream, Call, FileStream, Incoming,
-    Limit, Outcome, Overlap, ProtocolError, Step, StepError, StepTry, Stopped, TaskHandle, Turn,
-    Verification,
+    Limit, Outcome, Overlap, ProtocolError, Question, Step, StepError, StepTry, Stopped,
+    TaskHandle, Turn, Verification,
 };
 #[cfg(feature = "schedules")]
 pub use schedules::Schedule;

@@ -28,7 +28,7 @@ pub(crate) use self::allowed::AllowedCallers;
 #[cfg(feature = "admin")]
 pub(crate) use self::names::strip_scheme;
 use self::names::{PREFIXES, is_usable};
-pub(crate) use self::names::{check_entry, check_entry_or_user, is_listed};
+pub(crate) use self::names::{check_entry, check_entry_or_user, entries_matching, is_listed};
 use self::refusal::{Refusal, Warnings};
 pub(crate) use self::users::credentials_owner;
 #[cfg(feature = "admin")]

@@ -37,7 +37,8 @@ impl Tasks {
         reserved.resize(COPIES_IN_A_TURN * size, MemoryWait::Brief).await?;
         let Target { agent, scope } = target;
         let intake = Intake { replica: &self.replica, agent: &agent };
-        let sent = intake.send(scope, request, Delivery::Immediate, self.dedupe.window, reserved);
+        let sent =
+            intake.send(scope, request, Delivery::Immediate, self.dedupe.window, reserved, true);
         Ok(sent.await?.task)
     }
 }

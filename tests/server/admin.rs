@@ -2,8 +2,8 @@
 
 mod access;
 mod agents;
-mod memories;
 mod conversations;
+mod memories;
 mod purges;
 mod reruns;
 mod retries;

@@ -31,7 +31,8 @@ fn assert_peak_below(server: &Daemon, mib: usize) {
 async fn with_worker(slots: u32) -> (Daemon, Client, Worker) {
     let setup = Setup::new(&["--api-keys", "keys", "--allow-worker", "key:fleet"]);
     let server = setup.file("keys", "fleet fleet-key\nalice alice-key\n").start().await;
-    let hello = Hello { slots, ..Default::default() };
+    let overlap = crate::support::worker::protocol::Overlap::Parallel.into();
+    let hello = Hello { slots, overlap, ..Default::default() };
     let worker = Worker::connect(server.client().channel(), "fleet-key", hello).await.unwrap();
     let alice = server.client().header("x-api-key", "alice-key");
     (server, alice, worker)
@@ -64,7 +65,8 @@ async fn a_workers_turns_hold_their_memories_within_their_callers_share() {
     let setup = Setup::new(&["--api-keys", "keys", "--allow-worker", "key:fleet"]);
     let setup = setup.file("keys", "fleet fleet-key\nalice alice-key\n").args(&SMALL_BUDGET);
     let server = setup.start().await;
-    let hello = Hello { slots: 16, ..Default::default() };
+    let overlap = crate::support::worker::protocol::Overlap::Parallel.into();
+    let hello = Hello { slots: 16, overlap, ..Default::default() };
     let mut worker = Worker::connect(server.client().channel(), "fleet-key", hello).await.unwrap();
     let alice = server.client().header("x-api-key", "alice-key");
     let remember = async {
@@ -179,6 +181,7 @@ async fn a_rust_agents_parsed_memories_are_held_to_its_callers_share() {
             AgentResult::Ok(task.complete())
         }
     };
+    let agent = a2ad::AgentConfig::new(agent).overlap(a2ad::Overlap::Parallel);
     let limits = in_memory(agent).max_task_size(16 << 20).max_request_size(2 << 20);
     let server = Embedded::start(limits.memory_budget(32 << 20)).await;
     let client = server.client();

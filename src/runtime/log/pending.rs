@@ -8,7 +8,9 @@ use uuid::Uuid;
 use super::TaskWriter;
 use super::task_writer::Proposal;
 use crate::runtime::queue::Place;
-use crate::store::{AdoptedChild, ChildLink, DedupeKey, LineEntry, MemoryWrite, StepRow, UsageRow, Webhook};
+use crate::store::{
+    AdoptedChild, ChildLink, DedupeKey, LineEntry, MemoryWrite, StepRow, UsageRow, Webhook,
+};
 use crate::task::{Event, StopReason, Tick, TurnRequest, WaitChange};
 
 /// What the next commit stores beside the head.
@@ -61,8 +63,16 @@ pub(crate) struct Staged {
 impl Staged {
     /// What an agent can stage for the end of its turn, which may have to be proposed several times.
     pub(crate) fn copy_of_ending(&self) -> Self {
-        let Self { checkpoint, is_resumable, memory: _, child: _, adopted: _, step: _, place: _ } =
-            self;
+        let Self {
+            checkpoint,
+            is_resumable,
+            memory: _,
+            child: _,
+            adopted: _,
+            step: _,
+            place: _,
+            line_entry: _,
+        } = self;
         Self { checkpoint: checkpoint.clone(), is_resumable: *is_resumable, ..Self::default() }
     }
 }

@@ -30,6 +30,7 @@ pub(in crate::store) const MIGRATIONS: Migrations = [
         include_str!("migrations/3/tables.sql"),
         include_str!("migrations/3/memory.sql"),
         include_str!("migrations/3/conversations.sql"),
+        include_str!("migrations/3/approvers.sql"),
         include_str!("migrations/3/arguments.sql"),
         include_str!("migrations/3/schedules.sql"),
         include_str!("migrations/3/reserved.sql"),

@@ -22,7 +22,8 @@ async fn overlapping(store: &str, turns: usize) -> (Vec<Embedded>, [Client; 2]) 
     let mut servers = Vec::new();
     for _ in 0..if is_shared { 2 } else { 1 } {
         let barrier = barrier.clone();
-        let agent = move |turn| change(turn, barrier.clone());
+        let agent = a2ad::AgentConfig::new(move |turn| change(turn, barrier.clone()));
+        let agent = agent.overlap(a2ad::Overlap::Parallel);
         let storage = if is_shared { store.parse().unwrap() } else { Storage::memory() };
         servers.push(Embedded::start(Server::builder().storage(storage).agent(agent)).await);
     }

@@ -1,13 +1,4 @@
--- Format 3, concluded: tables that nothing writes yet. They are made now, so that using them needs no new format.
-
--- Who may answer a task's question.
-CREATE TABLE a2ad_approvers (
-    approver text COLLATE "C" NOT NULL,
-    task     uuid NOT NULL,
-    PRIMARY KEY (approver, task)
-);
-
-CREATE INDEX a2ad_approvers_by_task ON a2ad_approvers (task);
+-- Format 3, concluded: a table that nothing writes yet. It is made now, so that using it needs no new format.
 
 -- Writes that hold only chunks, in the order of their commits.
 CREATE TABLE a2ad_journal (
