@@ -45,6 +45,7 @@ def test_only_an_approver_answers_and_the_task_stays_its_callers(desk):
 
 def test_a_star_names_every_caller_of_a_scheme(desk):
     task = desk.send("approve key:*", caller="alice")
+    assert desk.refuses("yes", answering=task, caller="alice")
     assert said(desk.send("yes", answering=task, caller="bob")) == "key:bob said yes for key:alice"
 
 

@@ -7,7 +7,6 @@ use std::time::{Duration, UNIX_EPOCH};
 use prost::Message as _;
 
 use super::{LogReader, clock};
-use crate::auth::is_listed;
 use crate::basics::offload::compute_if;
 use crate::error::{Error, Kind, Result};
 use crate::proto::{Struct, Value};
@@ -37,7 +36,9 @@ pub(super) async fn check_sender(
         return Ok(terms);
     }
     let terms = reader.open_terms(head).await?;
-    if !(is_operator || terms.approvers.is_empty() || is_listed(&terms.approvers, sender)) {
+    // A pattern does not let a caller approve their own task.
+    let is_named = terms.approvers.iter().any(|approver| approver == sender);
+    if !(is_operator || terms.approvers.is_empty() || is_named) {
         return Err(Kind::PermissionDenied.because("only the question's approvers may answer it"));
     }
     Ok(terms)

@@ -30,9 +30,8 @@ impl Attempt {
 
     fn asking(&self, question: Question) -> Result<Input> {
         let Question { mut message, timeout, approvers, schema } = question;
-        if message.message_id.is_empty() {
-            message.message_id = new_id();
-        }
+        // An id that the agent uses twice would let an answer reach the wrong question.
+        message.message_id = new_id();
         let approvers = approvers.map(|it| self.check_approvers(it)).transpose()?;
         let schema = schema.map(|it| add_schema(&mut message, it)).transpose()?;
         let terms = Terms {

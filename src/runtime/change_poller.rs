@@ -102,7 +102,10 @@ impl ChangePoller {
         for task in missing {
             // A task without a turn no longer counts against its caller's limit.
             if self.replica.writer.active(task).is_none() {
-                queue::after_changes(&self.replica, &[Changed { task, seq: 0, turn: None }]);
+                queue::after_changes(
+                    &self.replica,
+                    &[Changed { task, seq: 0, turn: None, waits_in_line: false }],
+                );
             }
             if stored.contains(&task) {
                 self.replica.followers.fail(task, Error::task_not_found());

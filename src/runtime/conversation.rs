@@ -18,6 +18,9 @@ use crate::task::{Input, Phase, TurnRequest};
 /// How long a turn waits for another while it is unknown whether their agent uses memory.
 const PATIENCE: Duration = Duration::from_millis(1500);
 
+/// The same, if the other turn shows its use of the memory only at its end.
+const LONG_PATIENCE: Duration = Duration::from_secs(300);
+
 /// A turn that is acquired later than this after its due time has had to wait for a slot.
 const PROMPT_START: Duration = Duration::from_millis(300);
 
@@ -134,7 +137,7 @@ impl TurnDriver {
     }
 
     /// Whether the turn ahead has had no time to show that it uses the memory, since both had to wait
-    /// for a slot or a worker.
+    /// for a slot or a worker, or since only its end can show that.
     async fn is_too_soon_to_pass(&self, ahead: Uuid) -> Result<bool> {
         let store = &self.replica().store;
         let Some(ahead) = store.head(ahead).await? else { return Ok(false) };
@@ -142,6 +145,8 @@ impl TurnDriver {
         let ago = |time: Duration| clock() - time.as_micros() as i64;
         let had_no_slot = own_due.is_some_and(|due| due < ago(PROMPT_START));
         let has_not_started = ahead.turn.is_some_and(|turn| turn.phase == Phase::Queued);
-        Ok(has_not_started || (had_no_slot && ahead.at.stamp > ago(PATIENCE)))
+        let began = ahead.turn.and_then(|turn| turn.due).unwrap_or_default();
+        let may_yet_show = self.agent.code.hides_memory_reads() && began > ago(LONG_PATIENCE);
+        Ok(has_not_started || may_yet_show || (had_no_slot && ahead.at.stamp > ago(PATIENCE)))
     }
 }

@@ -16,6 +16,7 @@ pub(crate) trait DynAgent: Send + Sync {
     fn card_max_age(&self) -> Option<Duration>;
     fn judges_input_modes(&self) -> bool;
     fn is_resumable(&self) -> bool;
+    fn hides_memory_reads(&self) -> bool;
     fn rejoins(&self) -> bool;
     fn reads_past(&self) -> bool;
     fn uses_memory(&self) -> Option<bool>;
@@ -49,6 +50,10 @@ impl<A: Agent> DynAgent for A {
 
     fn is_resumable(&self) -> bool {
         Agent::is_resumable(self)
+    }
+
+    fn hides_memory_reads(&self) -> bool {
+        Agent::hides_memory_reads(self)
     }
 
     fn rejoins(&self) -> bool {

@@ -122,8 +122,8 @@ impl Intake<'_> {
             {
                 return Err(refusal);
             }
-            // A tick that has lost would lose again, since its schedule has moved on.
-            if request.tick.is_some() {
+            // A tick's first try may have lost to its conversation. After that, its schedule has moved on.
+            if request.tick.is_some() && tries > 1 {
                 break;
             }
             // A shared store may have taken the write and lost its answer, and by now have swept its key.

@@ -1,7 +1,7 @@
 //! Checking schedules against the server's agents and its authentication.
 
 use super::Builder;
-use crate::auth::{check_entry, is_listed};
+use crate::auth::{check_entry_or_user, credentials_owner, is_listed};
 use crate::error::SetupError;
 use crate::schedules::{Plan, Schedule};
 
@@ -43,13 +43,14 @@ impl Builder {
             }
             (Some(caller), false) => caller,
         };
-        check_entry(caller, schemes)?;
-        if caller.ends_with(":*") || caller.contains(char::is_control) {
+        check_entry_or_user(caller, schemes)?;
+        if caller.ends_with('*') || caller.contains(char::is_control) {
             return Err(format!("the caller {caller:?} must be one caller's name"));
         }
         let must_be_listed = !agent.callers.is_empty()
             || (caller.starts_with("header:") && schemes.iter().any(|it| *it != "header"));
-        if must_be_listed && !is_listed(&agent.callers, caller) {
+        let names = [caller, credentials_owner(caller)];
+        if must_be_listed && !names.iter().any(|name| is_listed(&agent.callers, name)) {
             return Err(format!("its agent does not take calls from {caller}; see allow-caller"));
         }
         Ok(())

@@ -386,6 +386,8 @@ pub(crate) struct Changed {
     pub(crate) task: Uuid,
     pub(crate) seq: i64,
     pub(crate) turn: Option<StoredTurn>,
+    /// The turn waits for another of its conversation.
+    pub(crate) waits_in_line: bool,
 }
 
 #[derive(Clone, Copy)]

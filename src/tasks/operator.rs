@@ -199,8 +199,8 @@ impl OperatorTasks<'_> {
         caller.extensions = [&*original.extensions, &*message.extensions].concat();
         // A caller who may no longer use the agent must not have an earlier refusal forgotten.
         tasks.agent_for(&caller, &scope.agent).await?;
-        let only_queues =
-            message.metadata.as_ref().is_some_and(|it| it.0.fields.contains_key(RETRY_KEY));
+        let only_queues = !message.task_id.is_empty()
+            || message.metadata.as_ref().is_some_and(|it| it.0.fields.contains_key(RETRY_KEY));
         let options = SendOptions { counts_once: true, only_queues, ..SendOptions::DEFAULT };
         let key = key_of(&options, scope, &message);
         let configuration = SendMessageConfiguration {

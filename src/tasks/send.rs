@@ -188,7 +188,7 @@ impl Tasks {
                     delivery,
                     self.dedupe.window,
                     for_turn,
-                    options.only_queues,
+                    options.only_queues || is_approver,
                 )
                 .await?;
         if is_repeat {

@@ -273,3 +273,12 @@ async fn a_parked_run_holds_up_the_next_unless_its_children_only_wait_for_answer
         }
     }
 }
+
+#[tokio::test]
+async fn ticks_wait_in_the_line_of_a_busy_conversation() {
+    let config =
+        format!("{}context = 'shared'\noverlap = 'parallel'", every_second("sleep 600000"));
+    let server = setup(&config).args(&["--overlap", "queue"]).start().await;
+    let states = Vec::from_iter(runs(&server, 3).await.iter().map(Task::state));
+    assert_eq!(states[1..3], [TaskState::Submitted; 2]);
+}

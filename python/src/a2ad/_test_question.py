@@ -43,10 +43,12 @@ def show_schema(message: Proto, wanted: JsonObject) -> None:
     message.extensions.append(_EXTENSION)
 
 
-def admit_answer(question: Question, question_id: str, answer: Proto, caller: str) -> None:
+def admit_answer(question: Question, question_id: str, answer: Proto, caller: str, owner: str) -> None:
     """Raises if the server would refuse this answer, and otherwise gives it the form in which the agent gets it."""
-    scheme = caller.partition(":")[0]
-    if question.approvers and not {caller, f"{scheme}:*"}.intersection(question.approvers):
+    pattern = caller.rpartition("/")[0] + "/*" if caller.startswith("user:") else caller.partition(":")[0] + ":*"
+    # A pattern does not let the task's owner approve it.
+    entries = {caller} if caller == owner else {caller, pattern}
+    if question.approvers and not entries.intersection(question.approvers):
         raise PermissionError(f"only the question's approvers may answer it: {caller} is not in {question.approvers}")
     if _ANSWERS_KEY in answer.metadata.fields:
         if answer.metadata.fields[_ANSWERS_KEY].string_value != question_id:

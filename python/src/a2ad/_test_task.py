@@ -104,7 +104,7 @@ class StoredTask:
         """Takes a first message or an answer, which makes a turn due. It raises if the question's terms refuse that."""
         answered_by = caller if self.state in schema.ASKING else ""
         if self.question:
-            admit_answer(self.question, self._task.status.message.message_id, message, caller)
+            admit_answer(self.question, self._task.status.message.message_id, message, caller, self.request.caller)
             if self.question.approvers:
                 caller = self.request.caller
         self.wait = None

@@ -59,6 +59,10 @@ impl Agent for Program {
         }
     }
 
+    fn hides_memory_reads(&self) -> bool {
+        matches!(self.protocol, Protocol::Json)
+    }
+
     fn reads_past(&self) -> bool {
         matches!(self.protocol, Protocol::Json)
     }

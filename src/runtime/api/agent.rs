@@ -41,6 +41,12 @@ pub trait Agent: Send + Sync + 'static {
         false
     }
 
+    /// Whether each turn is handed the memory unasked, so that only its end shows whether it was used. Until
+    /// that is known, the turns of a conversation then wait for each other for longer.
+    fn hides_memory_reads(&self) -> bool {
+        false
+    }
+
     /// Whether running a turn again from a checkpoint repeats no side effect. If so, a turn that
     /// has a checkpoint is carried on after a crash however many attempts it has used.
     fn rejoins(&self) -> bool {

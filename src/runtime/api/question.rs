@@ -27,7 +27,7 @@ pub struct Question {
 }
 
 impl Question {
-    /// A question that the task's caller may answer at any time. The message needs no id and no role.
+    /// A question that the task's caller may answer at any time. The server gives the message its id and role.
     pub fn new(message: impl Into<Message>) -> Self {
         Self { message: message.into(), timeout: None, approvers: None, schema: None }
     }

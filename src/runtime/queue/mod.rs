@@ -75,10 +75,12 @@ pub(super) fn after_changes(replica: &Replica, changes: &[Changed]) {
     }
     for agent in replica.agents.all() {
         agent.capacity.with_places(|places| {
-            for Changed { task, turn, .. } in changes.iter().filter(|it| !is_queued(it.turn)) {
+            for Changed { task, turn, waits_in_line, .. } in
+                changes.iter().filter(|it| !is_queued(it.turn))
+            {
                 match turn.and_then(|turn| turn.owner) {
                     Some(owner) if owner != replica.store.replica() => places.move_elsewhere(*task),
-                    None if turn.is_some() && places.is_in_line(*task) => {}
+                    None if *waits_in_line && places.is_in_line(*task) => {}
                     _ => places.remove(*task),
                 }
             }

@@ -90,9 +90,11 @@ impl SharedStore for Postgres {
         // The function is stable, so it sees exactly the snapshot that is returned with it.
         let sql = "SELECT pg_current_snapshot()::text, pg_postmaster_start_time(), NULL::uuid, NULL::bigint,
                           NULL::integer AS phase, NULL::bigint AS due, NULL::bigint AS owner,
-                          NULL::integer AS losses, NULL::boolean AS is_suspect, NULL::boolean AS is_resumable
+                          NULL::integer AS losses, NULL::boolean AS is_suspect, NULL::boolean AS is_resumable,
+                          false AS waits_in_line
                    UNION ALL SELECT NULL, NULL, changed, last_seq, (turn).phase, (turn).due, (turn).owner,
-                          (turn).losses, (turn).is_suspect, (turn).is_resumable
+                          (turn).losses, (turn).is_suspect, (turn).is_resumable,
+                          (turn).phase = 3 AND (SELECT is_waiting FROM a2ad_conversation_turns WHERE task = changed) IS TRUE
                    FROM a2ad_changes(seen => $1::pg_snapshot, also => $2)";
         let seen = self.snapshot.lock().clone();
         let values: [&dyn Value; _] = [&seen.as_ref().map(|it| &*it.transactions), &also.to_vec()];
@@ -107,7 +109,9 @@ impl SharedStore for Postgres {
         // A damaged turn is reported by the read of its head.
         let changed = |row: &tokio_postgres::Row| {
             let task = row.get::<_, Option<Uuid>>(2)?;
-            Some(Changed { task, seq: row.get(3), turn: to_turn(row).unwrap_or_default() })
+            let turn = to_turn(row).unwrap_or_default();
+            let waits_in_line = row.get::<_, Option<bool>>("waits_in_line").unwrap_or_default();
+            Some(Changed { task, seq: row.get(3), turn, waits_in_line })
         };
         Ok(rows.iter().filter_map(changed).collect())
     }

@@ -125,3 +125,34 @@ async fn terms_that_nobody_could_meet_fail_the_turn() {
         assert_has(&said(&task), reason);
     }
 }
+
+#[tokio::test]
+async fn an_approvers_answer_neither_interrupts_nor_names_the_callers_other_task() {
+    for overlap in ["interrupt", "reject"] {
+        let program = format!("import time\n{PROGRAM}").replace(
+            "if \"task\" not in turn or",
+            "if parts[0].get('text') == 'hold': time.sleep(600)\nif \"task\" not in turn or",
+        );
+        let setup =
+            Setup::new(&["--api-keys", "keys", "--operator", "key:olga", "--overlap", overlap])
+                .args(&["--exec-json", "python3 -S agent.py"]);
+        let site = Site::of(setup.file("keys", KEYS).file("agent.py", program)).await;
+        let (alice, asking) =
+            (site.caller("alice"), site.ask(json!({"approvers": ["key:bob"]})).await);
+        let other = alice.start(in_context(&asking.context_id, "hold")).await;
+        site.caller("bob").send(answer_to(&asking, "yes")).await.unwrap();
+        assert_eq!(alice.get(&asking.id).await.unwrap().state(), TaskState::Submitted);
+        alice.cancel(&other.id).await.unwrap();
+        assert_eq!(site.outcome(&asking.id).await["answeredBy"], "key:bob");
+    }
+}
+
+#[tokio::test]
+async fn a_pattern_does_not_let_a_caller_approve_their_own_task() {
+    let site = Site::start("sqlite:a2ad.db", &[]).await;
+    let asking = site.ask(json!({"approvers": ["key:*"]})).await;
+    let refusal = site.caller("alice").send(answer_to(&asking, "yes")).await.unwrap_err();
+    assert_has(&refusal.message, "only the question's approvers");
+    site.caller("bob").send(answer_to(&asking, "yes")).await.unwrap();
+    assert_eq!(site.outcome(&asking.id).await["answeredBy"], "key:bob");
+}

@@ -35,7 +35,8 @@ async fn a_deadline_wakes_the_task_through_a_kill(store: &str) {
 async fn of_answers_and_a_deadline_exactly_one_wins(store: &str) {
     let site = &Site::start(store, &[]).await;
     let race = async |number: u64| {
-        let task = site.ask(json!({"timeoutSeconds": 1, "approvers": ["key:*"]})).await;
+        let task =
+            site.ask(json!({"timeoutSeconds": 1, "approvers": ["key:*", "key:alice"]})).await;
         // The answers are spread around the deadline.
         tokio::time::sleep(Duration::from_millis(600 + 20 * number)).await;
         let answer = async |name| (name, site.caller(name).try_start(naming(&task, "yes")).await);

@@ -112,3 +112,14 @@ async fn a_worker_that_has_read_the_memory_keeps_its_conversation() {
     worker.report(&turn, [finished()]);
     assert_eq!(worker.turn().await.task_id, second.id);
 }
+
+#[tokio::test]
+async fn a_program_that_is_slow_to_show_its_use_of_memory_still_counts_right() {
+    // Only the first turn is slow, and it takes longer than a Rust agent would be given.
+    let program = format!("[ -e ran ] || {{ touch ran; sleep 3; }}\n{COUNT}");
+    let cluster = Cluster::start(None, &["--exec-json", &program]).await;
+    assert_eq!(
+        six_numbers(|number| cluster.client(number)).await.0,
+        ["1", "2", "3", "4", "5", "6"]
+    );
+}
