@@ -16,6 +16,7 @@ pub(crate) struct ScheduleRow {
     pub(crate) is_paused: bool,
     /// Every tick up to this time has been run or skipped. It never goes back.
     pub(crate) position: i64,
+    #[cfg_attr(not(feature = "admin"), expect(dead_code, reason = "only operators are shown it"))]
     pub(crate) last_tick: Option<i64>,
     /// The task of the last run, which may have been removed since.
     pub(crate) last_task: Option<Uuid>,

@@ -23,7 +23,7 @@ async fn agent(turn: Turn) -> AgentResult {
     }
     let task = turn.accept();
     match &*text {
-        "hang" => drop(task.stopped().await),
+        "hang" => _ = task.stopped().await,
         "ask" => return Ok(task.input_required("Which?")),
         "sign in" => {
             task.await_auth("Sign in.").await?;
