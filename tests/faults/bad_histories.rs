@@ -27,7 +27,7 @@ fn view(state: TaskState, output: &str, answers: &[&str]) -> Option<View> {
         status: status(state),
         output: output.into(),
         answers,
-        was_cut_short: false,
+        ..View::default()
     })
 }
 
@@ -66,6 +66,7 @@ fn good() -> Story {
         deliveries: numbered,
         stored: done,
         log,
+        ..Story::default()
     }
 }
 

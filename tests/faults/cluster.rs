@@ -16,6 +16,7 @@ use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tonic::transport::Channel;
 
+use crate::conversations::CHAT;
 use crate::failover;
 use crate::link::Link;
 use crate::pair::Pair;
@@ -40,6 +41,18 @@ const TREES_CONFIG: &str = r#"
 allow-worker = ["anonymous"]
 calls = ["", "demo"]
 agents.demo = { demo = true, max-attempts = 1000 }
+agents.chat = { allow-worker = ["anonymous"], max-attempts = 1000 }
+"#;
+
+const DEFAULTS_CONFIG: &str = r#"
+allow-worker = ["anonymous"]
+agents.chat = { allow-worker = ["anonymous"] }
+"#;
+
+/// The runs are parallel, so that a tick that is taken twice is not skipped for its twin's sake.
+const SCHEDULE_CONFIG: &str = r#"
+agents.clock = { demo = true }
+schedules.second = { agent = "clock", every = "1s", overlap = "parallel", message = "echo tick" }
 "#;
 
 /// What the servers run, and with which settings.
@@ -62,11 +75,11 @@ impl Agent {
         self != Self::Defaults
     }
 
-    fn config(self) -> &'static str {
+    fn config(self) -> String {
         match self {
-            Self::Demo => "",
-            Self::Workers => TREES_CONFIG,
-            Self::Defaults => r#"allow-worker = ["anonymous"]"#,
+            Self::Demo => String::new(),
+            Self::Workers => [TREES_CONFIG, SCHEDULE_CONFIG].concat(),
+            Self::Defaults => [DEFAULTS_CONFIG, SCHEDULE_CONFIG].concat(),
         }
     }
 }
@@ -82,7 +95,7 @@ pub struct Cluster {
 pub struct Replica {
     /// `None` on SQLite, and with a standby, where each node has the links to it.
     pub link: Option<Link>,
-    /// The health of its two workers. It has none if the server runs the demo agent.
+    /// The health of its two workers, each of which serves two agents. It has none if the server runs the demo agent.
     pub workers: Vec<watch::Sender<Health>>,
     /// The name under which it serves the demo agent.
     pub demo: &'static str,
@@ -131,7 +144,10 @@ impl Cluster {
             let channel = watch::Sender::new(None);
             let _working = workers
                 .iter()
-                .map(|it| workers::run(channel.subscribe(), it.subscribe(), journal.clone()))
+                .flat_map(|health| ["", CHAT].map(|name| (name, health.subscribe())))
+                .map(|(name, health)| {
+                    workers::run(name, channel.subscribe(), health, journal.clone())
+                })
                 .collect();
             let (dir, process) = (TempDir::new().unwrap(), Mutex::default());
             let demo = if agent == Agent::Workers { DEMO } else { "" };

@@ -5,6 +5,7 @@ use std::time::Duration;
 use a2ad::proto::stream_response::Payload;
 use a2ad::proto::{Role, Task, TaskState, TaskStatus};
 
+use crate::deadlines::Deadline;
 use crate::steps::Entry;
 use crate::support::{output, said};
 
@@ -20,6 +21,10 @@ pub struct Story {
     pub output: Option<String>,
     /// Whether the server may run any turn again, and so never fails one for a fault.
     pub reruns: bool,
+    /// The context that it shares with others, if its agent is the one that uses memory.
+    pub context: Option<String>,
+    /// What workers saw of its question's deadline, if that had one.
+    pub deadline: Option<Deadline>,
     /// The opening message, and then the answers.
     pub messages: Vec<Sent>,
     pub calls: Vec<Call>,
@@ -101,6 +106,8 @@ pub enum End {
 pub struct View {
     pub id: String,
     pub status: Status,
+    /// The text of the status message.
+    pub said: String,
     pub output: String,
     /// The client's messages in the history, after the first.
     pub answers: Vec<String>,
@@ -160,6 +167,7 @@ impl From<Task> for View {
         let was_cut_short = task.state() == TaskState::Failed
             && said(&task).contains("stopped while the task was running");
         Self {
+            said: said(&task),
             output: output(&task),
             answers,
             was_cut_short,

@@ -8,9 +8,12 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod bad_conversations;
 mod bad_histories;
 mod checker;
 mod cluster;
+mod conversations;
+mod deadlines;
 mod failover;
 mod history;
 mod link;
@@ -22,6 +25,7 @@ mod races;
 mod run;
 mod standby;
 mod steps;
+mod ticks;
 mod trees;
 mod webhooks;
 mod workers;

@@ -1,11 +1,12 @@
 //! One run: rounds of load and faults, a last crash of everything, and the verdict.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use a2ad::proto::TaskState;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use rand::SeedableRng;
@@ -16,11 +17,14 @@ use tokio_util::sync::CancellationToken;
 
 use crate::checker::check;
 use crate::cluster::{Agent, Cluster, Replica};
+use crate::conversations::{self, Note};
+use crate::deadlines;
 use crate::history::{Call, End, Op, Story};
 use crate::nemesis::{Nemesis, faults_per_round};
 use crate::player::Player;
 use crate::postgres;
 use crate::steps;
+use crate::ticks::{self, Ticks};
 use crate::trees::{self, Census, Node};
 use crate::webhooks::Webhooks;
 
@@ -33,6 +37,7 @@ const PLAYERS_AT_ONCE: usize = 400;
 /// With more, the calls that pile up in an outage would saturate a small machine and delay its recovery.
 const PLAYERS_IN_FAILOVERS: usize = 100;
 const AUDITS_AT_ONCE: usize = 64;
+const READS_OF_A_MEMORY: usize = 20;
 
 pub struct World {
     pub seed: u64,
@@ -54,6 +59,14 @@ pub async fn run(cluster: Cluster) {
     let world = Arc::new(World { seed, started: Instant::now(), cluster, webhooks });
     let mut nemesis = Nemesis { random: SmallRng::seed_from_u64(seed), dealt: BTreeMap::new() };
     let (mut players, mut stuck) = (Vec::new(), false);
+    let mut ticks = Ticks::default();
+    let has_workers = world.cluster.agent.has_workers();
+    if has_workers {
+        // Turns may overlap until the store knows that their agent uses memory, so one comes before any fault.
+        let first = Player::with_context(world.clone(), 0, Some("first".into()));
+        first.play().await;
+        players.push(first);
+    }
 
     // A round's tasks must end before the next faults, which would shake a stuck task loose.
     for round in 1..=rounds + EXTRA_ROUNDS {
@@ -61,6 +74,9 @@ pub async fn run(cluster: Cluster) {
         let faults = async {
             nemesis.round(&world.cluster).await;
             calm.cancel();
+            if has_workers {
+                ticks.waits.push(ticks::await_next(&world.cluster).await);
+            }
         };
         let ((), played) = tokio::join!(faults, load(&world, players.len() as u64, tasks, &calm));
         stuck = played.iter().any(|it| it.story.lock().calls.iter().any(|it| it.end == End::Hung));
@@ -74,11 +90,40 @@ pub async fn run(cluster: Cluster) {
     if !stuck {
         crash_everything(&world.cluster).await;
     }
+    let next_number = players.len() as u64;
     let audits = stream::iter(players).map(|player| tokio::spawn(player.audit()));
     let stories: Vec<_> =
         audits.buffer_unordered(AUDITS_AT_ONCE).map(Result::unwrap).collect().await;
+    let readers =
+        if stuck { Vec::new() } else { read_memories(&world, &stories, next_number).await };
+    if has_workers {
+        ticks.waits.push(ticks::await_next(&world.cluster).await);
+        ticks.times = ticks::read(&world.cluster).await;
+    }
     println!("seed {seed}, {:.0?}, faults: {:?}", world.started.elapsed(), nemesis.dealt);
-    judge(&world.cluster, stories, nemesis.dealt.values().sum()).await;
+    judge(&world.cluster, stories, readers, &ticks, nemesis.dealt.values().sum()).await;
+}
+
+/// Has one more turn complete in each conversation, so that its reply shows the memory.
+async fn read_memories(world: &Arc<World>, stories: &[Story], first: u64) -> Vec<Story> {
+    let mut unread = BTreeSet::from_iter(stories.iter().filter_map(|it| it.context.clone()));
+    let mut readers = Vec::new();
+    // A reader may cancel its own task, and a slow machine may cut its turn short.
+    for _ in 0..READS_OF_A_MEMORY {
+        let numbered = unread.clone().into_iter().zip(first + readers.len() as u64..);
+        let reads = stream::iter(numbered).map(|(context, number)| async move {
+            let player = Player::with_context(world.clone(), number, Some(context));
+            player.play().await;
+            player.audit().await
+        });
+        for story in reads.buffer_unordered(AUDITS_AT_ONCE).collect::<Vec<_>>().await {
+            if !matches!(Note::from(&story).state, TaskState::Canceled | TaskState::Failed) {
+                unread.remove(story.context.as_ref().unwrap());
+            }
+            readers.push(story);
+        }
+    }
+    readers
 }
 
 /// Starts players until there are `tasks` and the faults are over, and waits for them all.
@@ -98,7 +143,9 @@ async fn load(
         if made >= tasks && calm.is_cancelled() {
             break;
         }
-        pace.tick().await;
+        if !(world.cluster.agent.has_workers() && conversations::joins_burst(number)) {
+            pace.tick().await;
+        }
         if playing.len() >= at_once {
             played.push(playing.join_next().await.unwrap().unwrap());
         }
@@ -116,7 +163,12 @@ async fn load(
 async fn has_met_every_case(cluster: &Cluster) -> bool {
     let has_trees = cluster.agent == Agent::Workers;
     let nodes = if has_trees { trees::read(cluster).await.nodes } else { Vec::new() };
-    cases(cluster, &nodes).iter().all(|(_, count)| *count > 0)
+    let mut missed = cases(cluster, &nodes);
+    missed.retain(|(_, count)| *count == 0);
+    for (case, _) in &missed {
+        println!("not met yet: {case}");
+    }
+    missed.is_empty()
 }
 
 /// The cases that this run must meet, and how often it has met each.
@@ -127,6 +179,10 @@ fn cases(cluster: &Cluster, nodes: &[Node]) -> Vec<(&'static str, usize)> {
     }
     if cluster.agent.has_workers() {
         cases.extend(steps::cases(cluster.journal.steps.lock().values()));
+        let deadlines = cluster.journal.deadlines.lock();
+        let passed = deadlines.values().filter(|it| !it.timeouts.is_empty()).count();
+        cases.push(("deadlines that passed", passed));
+        cases.push(("deadlines that were forestalled", deadlines.len() - passed));
     }
     cases
 }
@@ -144,7 +200,19 @@ async fn crash_everything(cluster: &Cluster) {
     join_all(cluster.replicas.iter().map(Replica::start)).await;
 }
 
-async fn judge(cluster: &Cluster, mut stories: Vec<Story>, faults: usize) {
+async fn judge(
+    cluster: &Cluster,
+    mut stories: Vec<Story>,
+    readers: Vec<Story>,
+    ticks: &Ticks,
+    faults: usize,
+) {
+    let conversations = conversations::gather(&stories, &readers);
+    let notes = || conversations.iter().flat_map(|it| &it.notes);
+    stories.extend(readers);
+    for story in &mut stories {
+        story.deadline = cluster.journal.deadlines.lock().get(&story.messages[0].id).cloned();
+    }
     let log = cluster.log();
     let Census { nodes, roots, copies, failed_after } = trees::read(cluster).await;
     for message in stories.iter_mut().flat_map(|story| &mut story.messages) {
@@ -190,6 +258,13 @@ async fn judge(cluster: &Cluster, mut stories: Vec<Story>, faults: usize) {
         ("cancels that won", ended(|op| *op == Op::Cancel, done)),
         ("cancels that lost", ended(|op| *op == Op::Cancel, refused)),
         ("answers refused", ended(|op| matches!(op, Op::Answer(_)), refused)),
+        ("conversations", conversations.len()),
+        ("writes to a memory", notes().filter(|it| it.state == TaskState::Completed).count()),
+        (
+            "turns that must leave no write",
+            notes().filter(|it| it.state != TaskState::Completed).count(),
+        ),
+        ("ticks", ticks.times.len()),
         ("tasks taken over", taken_over.sum()),
         ("workers lost", log.matches("a worker is lost").count()),
         ("database answers lost", links.map(|link| link.lost_answers()).sum()),
@@ -203,6 +278,17 @@ async fn judge(cluster: &Cluster, mut stories: Vec<Story>, faults: usize) {
     };
     for story in &stories {
         check(story).into_iter().for_each(|violation| note(violation, story));
+        for how in deadlines::check(story) {
+            note((2, how), story);
+        }
+    }
+    for conversation in &conversations {
+        for how in conversations::checker::check(conversation) {
+            note((14, how), conversation);
+        }
+    }
+    for violation in ticks::check(ticks) {
+        note(violation, ticks);
     }
     for (how, node) in trees::checker::check(&nodes) {
         note((11, how), node);
@@ -221,6 +307,7 @@ async fn judge(cluster: &Cluster, mut stories: Vec<Story>, faults: usize) {
     }
 
     assert_eq!(roots, tasks, "the store has tasks that no client was shown");
+    assert!(conversations.iter().all(|it| it.memory.is_some()), "a memory was never read");
     assert!(unknown > 0 && deliveries > 0, "the faults or the webhooks never reached a client");
     assert!(cases.iter().all(|(_, count)| *count > 0), "the run missed a case: {cases:?}");
 }

@@ -10,6 +10,7 @@ use tonic::Code;
 
 use super::Player;
 use crate::cluster::SEQUENCE;
+use crate::conversations::CHAT;
 use crate::history::{Call, End, Op, Sent};
 use crate::support::{Client, Events, Failure, Reply};
 
@@ -111,6 +112,8 @@ impl Player {
             let replica = &replicas[self.pick(0..replicas.len())];
             match replica.client(self.pick(0..3)) {
                 Some(client) => {
+                    let agent = if self.opening.context_id.is_empty() { "" } else { CHAT };
+                    let client = client.tenant(agent);
                     let began = self.world.started.elapsed();
                     return (client, Call { op, began, ..Call::default() });
                 }

@@ -14,9 +14,12 @@ use rand::{RngExt, SeedableRng};
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::Agent;
+use crate::conversations;
+use crate::deadlines::DISTANT_MILLIS;
 use crate::history::{AGAIN, Call, End, Event, Op, Owed, Story};
 use crate::run::World;
 use crate::steps::plan::StepPlan;
+use crate::support::in_context;
 use crate::trees::parent::SUMMARY;
 use crate::trees::plan::Plan;
 
@@ -30,18 +33,30 @@ pub struct Player {
     random: Mutex<SmallRng>,
     deadline: Instant,
     opening: Message,
-    /// About how long the agent works, in milliseconds.
+    /// About how long the agent works or waits for an answer, in milliseconds.
     work: u64,
     pub story: Mutex<Story>,
 }
 
 impl Player {
     pub fn new(world: Arc<World>, number: u64) -> Self {
+        let context = conversations::context(number).filter(|_| world.cluster.agent.has_workers());
+        Self::with_context(world, number, context)
+    }
+
+    /// A player with a context sends to the agent that uses memory.
+    pub fn with_context(world: Arc<World>, number: u64, context: Option<String>) -> Self {
         let mut random = SmallRng::seed_from_u64(world.seed.rotate_left(32) ^ number);
         let (chunks, pause) = (random.random_range(1..12), random.random_range(0..120));
         let streamed = || (0..chunks).map(|index| format!("{index:032}")).collect();
         let (done, nothing) = (TaskState::Completed, Some(String::new()));
         let (text, ending, output, work) = match random.random_range(0..100) {
+            0..30 if context.is_some() => {
+                (format!("reply {pause}"), TaskState::Unspecified, nothing, pause)
+            }
+            _ if context.is_some() => {
+                (format!("note {pause}"), done, Some(conversations::OUTPUT.into()), pause)
+            }
             0..5 => (format!("say {number}"), TaskState::Unspecified, None, 0),
             5..20 => (format!("stream {chunks} {pause}"), done, Some(streamed()), chunks * pause),
             20..30 => (format!("sleep {}", chunks * pause), done, nothing, chunks * pause),
@@ -56,16 +71,25 @@ impl Player {
                 let plan = StepPlan::random(&mut random);
                 (plan.text(), done, nothing.filter(|_| !plan.asks), chunks * pause)
             }
+            77..79 if world.cluster.agent.has_workers() => {
+                (format!("ask {DISTANT_MILLIS}"), done, None, 0)
+            }
+            79..87 if world.cluster.agent.has_workers() => {
+                let millis = 50 + pause * 4;
+                (format!("ask {millis}"), done, None, millis)
+            }
             _ => (format!("echo {number}"), done, Some(format!("echo {number}")), 0),
         };
+        let opening = in_context(context.as_deref().unwrap_or_default(), &text);
         let story = Mutex::new(Story {
+            context,
             ending,
             output,
             reruns: world.cluster.agent.reruns(),
             ..Story::default()
         });
         let (random, deadline) = (Mutex::new(random), Instant::now() + PATIENCE);
-        Self { world, number, random, deadline, opening: Message::user(text), work, story }
+        Self { world, number, random, deadline, opening, work, story }
     }
 
     pub fn makes_task(&self) -> bool {
@@ -127,7 +151,8 @@ impl Player {
     }
 
     /// Waits for the question, if one is due, and gives one answer or two at once. A worker may be
-    /// made to ask a second question first.
+    /// made to ask a second question first. Most answers to a question with a near deadline are timed
+    /// to meet it, and the others are never sent.
     async fn answer(&self, id: &str, mut state: TaskState) {
         if self.story.lock().output.is_some() {
             return;
@@ -137,7 +162,13 @@ impl Player {
             self.send(Op::Answer(text.into()), message.into())
         };
         self.await_question(id, state).await;
-        if self.world.cluster.agent.has_workers() && self.one_in(2) {
+        if self.opening.text().starts_with("ask ") {
+            if self.work > 0 && self.one_in(5) {
+                return;
+            }
+            sleep(Duration::from_millis(self.pick(self.work.saturating_sub(150)..=self.work)))
+                .await;
+        } else if self.world.cluster.agent.has_workers() && self.one_in(2) {
             state = answer(AGAIN).await.state();
             self.await_question(id, state).await;
         }

@@ -14,23 +14,27 @@ use serde_json::{Value as Json, json};
 use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Agent, Cluster};
+use crate::conversations::CHAT;
+use crate::deadlines::Deadline;
 use crate::history::View;
 use crate::steps::Entry;
 use crate::support::{eventually, said};
 use plan::{DEMO, Plan};
 
 /// Several times what a cancel needs to reach the bottom of a tree if each level's first try is lost.
-const PATIENCE: Duration = Duration::from_secs(30);
+pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// What the workers have seen.
 #[derive(Default)]
 pub struct Journal {
     /// The turns that parents have had, by their tasks' ids.
     pub parents: Mutex<HashMap<String, Vec<ParentTurn>>>,
-    /// How often a worker was given each message, by its id.
+    /// How often a worker was given each message, by its id. Turns for a timeout are not counted.
     pub runs: Mutex<HashMap<String, usize>>,
     /// What happened to the steps of each message, by its id.
     pub steps: Mutex<HashMap<String, Vec<Entry>>>,
+    /// The deadlines of questions, by the id of their task's first message.
+    pub deadlines: Mutex<HashMap<String, Deadline>>,
 }
 
 /// One attempt at one turn, as the parent found it. All times are those of [`now`].
@@ -78,7 +82,7 @@ pub fn now() -> u64 {
     millis(SystemTime::now())
 }
 
-fn millis(time: SystemTime) -> u64 {
+pub fn millis(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_millis() as u64
 }
 
@@ -178,10 +182,14 @@ pub fn cases(nodes: &[Node]) -> Vec<(&'static str, usize)> {
 }
 
 fn agents(cluster: &Cluster) -> &'static [&'static str] {
-    if cluster.agent == Agent::Workers { &["", DEMO] } else { &[""] }
+    match cluster.agent {
+        Agent::Demo => &[""],
+        Agent::Workers => &["", DEMO, CHAT],
+        Agent::Defaults => &["", CHAT],
+    }
 }
 
-async fn list(cluster: &Cluster, agent: &str, request: &Json) -> ListTasksResponse {
+pub async fn list(cluster: &Cluster, agent: &str, request: &Json) -> ListTasksResponse {
     let client = cluster.replicas[0].client(0).unwrap().tenant(agent);
     eventually("a list", async || client.list(request.clone()).await.ok()).await
 }
