@@ -262,7 +262,8 @@ impl TurnState {
             (&Acquired { attempts }, Input::Postpone) => {
                 enqueue(at.state, attempts, Some(Effect::BackOff(1)), false)
             }
-            (&Running { attempt }, Input::Drained(rerun)) => {
+            // A first message that was taken over has no task until its request has been read back.
+            (&Running { attempt }, Input::Drained(rerun)) if at.seq > 0 => {
                 run_again(at.state, attempt, losses, Interruption::Drain, rerun)?
             }
             (Undecided { request, attempt }, Input::Drained(rerun)) => with_task(

@@ -320,3 +320,10 @@ fn an_answer_and_a_wait_each_clear_the_losses() {
         assert_eq!(model.losses, Losses::default());
     }
 }
+
+#[test]
+fn a_drain_leaves_a_message_that_has_just_been_taken_over_for_the_next_takeover() {
+    let taken_over = TurnState::Running { attempt: 1 };
+    let drained = taken_over.next(Position::default(), Losses::default(), Input::Drained(rerun(3)));
+    assert!(drained.is_none());
+}
