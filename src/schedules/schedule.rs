@@ -20,7 +20,7 @@ const SCHEDULE_KEY: &str = "a2ad/schedule";
 /// use a2ad::{Schedule, Server, agents::Demo};
 ///
 /// let morning = Schedule::cron("0 7 * * *", "Write the daily report.").timezone("Europe/Helsinki");
-/// let builder = Server::builder().agent(Demo).schedule("morning", morning);
+/// let builder = Server::builder().agent(Demo::default()).schedule("morning", morning);
 /// ```
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
