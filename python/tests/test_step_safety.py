@@ -35,6 +35,7 @@ def answer(task):
 
 def test_a_call_about_another_invoice_never_gets_the_first_ones_receipt(payer, effects):
     ways = ["closure", "marked", "listed", "method", "frozen", "object", "row", "mapping", "namespace"]
+    ways += ["global_method", "global_closure"]
     assert {way: state(payer.send(f"next_invoice {way}")) for way in ways} == dict.fromkeys(ways, "FAILED")
     payer.wait_for_log("cannot be told from step 1")
     assert effects() == ["alice"] * len(ways)

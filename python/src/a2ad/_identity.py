@@ -86,6 +86,9 @@ class Identity:
                 pieces.append(digester.digest(value))
             elif not _is_opaque(value):
                 self._things.append(value)
+                # What a long-lived object holds may drift, so its name says which one it is.
+                if held_as := around.long_lived.name_of(value, callee):
+                    pieces.append(digester.digest(held_as))
         self._opaque = digester.opaque + [each for each in held if _is_opaque(each)]
         self.fingerprint = hashlib.sha256(b"".join(pieces)).hexdigest()
         self._repeat_key = (name, self.fingerprint, *map(id, self._things))

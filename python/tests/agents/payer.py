@@ -65,7 +65,11 @@ def closure(function, invoice):
 
 
 INVOICES = {"alice": {"who": "alice"}, "bob": {"who": "bob"}}
+ALICES = Invoice("alice")
+BOBS = Invoice("bob")
 CALLS = {
+    "global_method": lambda who: ((ALICES if who == "alice" else BOBS).pay,),
+    "global_closure": lambda who: closure(pay, ALICES if who == "alice" else BOBS),
     "closure": lambda who: closure(pay, {"who": who}),
     "marked": lambda who: closure(mark, {"who": who}),
     "listed": lambda who: closure(pay, INVOICES[who]),
