@@ -60,4 +60,4 @@ pub use schedules::Schedule;
 pub use server::Tls;
 pub use server::{AgentConfig, Builder, Reloader, Server};
 pub use store::Storage;
-pub use task::{StepKind, StopReason, Wait, WokenBy};
+pub use task::{StopReason, Wait, WokenBy};

@@ -32,7 +32,6 @@ mod wait;
 mod wake;
 mod weight;
 
-pub use steps::StepKind;
 pub use stop_reason::StopReason;
 pub use wait::{Wait, WokenBy};
 
@@ -63,7 +62,7 @@ pub(crate) use steps::{
     LastTurn, PlacedStep, checkpoint_mark, reopen_failure, reopen_from, step_named,
 };
 pub(crate) use steps::{
-    Ledger, Match, RetryPolicy, StepBody, StepCall, StepFailure, StepHeader, StepStatus,
+    Ledger, Match, RetryPolicy, StepBody, StepCall, StepFailure, StepHeader, StepKind, StepStatus,
     TryOutcome, Usage, check_name,
 };
 pub(crate) use turn::{Effect, Input, TurnRecord, TurnState};

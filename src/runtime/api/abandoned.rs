@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -25,6 +26,10 @@ pub struct Abandoned {
     /// The memory of the results that have been read.
     pub(in crate::runtime) allowance: Allowance,
 }
+
+// The private fields are only used to read the store, so a panic cannot leave them half changed.
+impl UnwindSafe for Abandoned {}
+impl RefUnwindSafe for Abandoned {}
 
 /// A step of an abandoned task that has had its effect, or may have.
 #[derive(Debug)]

@@ -88,9 +88,14 @@ impl Step {
         Self { limit: name.into(), ..self }
     }
 
-    /// Says what the step calls, for its spans.
-    pub fn kind(self, kind: StepKind) -> Self {
-        Self { kind, ..self }
+    /// Marks the step's spans as calls to a language model.
+    pub fn calls_model(self) -> Self {
+        Self { kind: StepKind::Model, ..self }
+    }
+
+    /// Marks the step's spans as calls to a tool that a model has asked for.
+    pub fn calls_tool(self) -> Self {
+        Self { kind: StepKind::Tool, ..self }
     }
 
     fn call(&self, input: &str, parent: u32) -> StepCall {

@@ -7,7 +7,7 @@ mod reopen;
 #[cfg(test)]
 mod tests;
 
-pub use record::StepKind;
+pub(crate) use record::StepKind;
 
 pub(crate) use call::{RetryPolicy, StepCall, TryOutcome, check_name};
 pub(crate) use ledger::{Ledger, Match};

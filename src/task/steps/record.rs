@@ -98,8 +98,7 @@ pub(crate) enum StepStatus {
 
 /// What a step calls. It chooses the attributes of the step's spans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
-#[non_exhaustive]
-pub enum StepKind {
+pub(crate) enum StepKind {
     /// Anything else.
     Other = 0,
     /// A language model.
