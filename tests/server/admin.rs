@@ -47,7 +47,7 @@ macro_rules! on_each_store {
         )*}
     };
 }
-use on_each_store;
+pub(crate) use on_each_store;
 
 /// Each caller's key is its name with `-secret`. `root` is the operator.
 fn setup(store: &str, args: &[&str]) -> Setup {

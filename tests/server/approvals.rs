@@ -9,6 +9,7 @@ use a2ad::proto::*;
 use serde_json::{Value as Json, json};
 use tonic::Code;
 
+use crate::admin::on_each_store;
 use crate::commands::{self, Shell};
 use crate::replicas::Database;
 use crate::support::*;
@@ -33,27 +34,6 @@ else:
     given = {key: turn.get(key) for key in keys} | {"data": [it["data"] for it in parts if "data" in it]}
     print(json.dumps({"message": {"parts": [{"text": json.dumps(given)}]}}))
 "#;
-
-macro_rules! on_both_stores {
-    ($($case:ident),* $(,)?) => {
-        mod sqlite {$(
-            #[tokio::test]
-            async fn $case() {
-                super::$case("sqlite:a2ad.db").await;
-            }
-        )*}
-
-        mod postgres {$(
-            #[tokio::test]
-            #[ignore = "needs PostgreSQL: run under scripts/with-postgres"]
-            async fn $case() {
-                let database = super::Database::new().await;
-                super::$case(&database.url).await;
-            }
-        )*}
-    };
-}
-use on_both_stores;
 
 /// One server on SQLite, and two replicas on PostgreSQL.
 struct Site {

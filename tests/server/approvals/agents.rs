@@ -8,7 +8,7 @@ use a2ad::{AgentConfig, AgentResult, Auth, Call, ProtocolError, Question, Server
 use super::*;
 use crate::support::worker::{Worker, event, finished, protocol};
 
-on_both_stores!(
+on_each_store!(
     an_answer_that_is_not_taken_leaves_the_terms_and_the_deadline,
     a_parent_cannot_answer_for_an_approver_and_wakes_when_the_child_has_timed_out,
 );

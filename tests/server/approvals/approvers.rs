@@ -3,7 +3,7 @@
 use super::*;
 use crate::access::refusals;
 
-on_both_stores!(
+on_each_store!(
     an_approver_reads_and_answers_a_task_only_while_it_asks,
     an_approvers_list_pages_through_their_own_tasks_and_the_questions,
     an_operator_answers_any_question_within_its_schema,

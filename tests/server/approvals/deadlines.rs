@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 
 use super::*;
 
-on_both_stores!(
+on_each_store!(
     a_deadline_wakes_the_task_through_a_kill,
     of_answers_and_a_deadline_exactly_one_wins,
     a_late_answer_is_refused_before_the_timeout_has_run,
